@@ -1,0 +1,53 @@
+"""The one family of exceptions that the package raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InterpError(Exception):
+    """Base of every error that `interp` raises on purpose."""
+
+
+class InputError(InterpError, ValueError):
+    """An argument, a token sequence or a user's file is not what was expected."""
+
+
+class LabelError(InputError, LookupError):
+    """A name or label is not among those on offer."""
+
+
+class CheckpointError(InterpError):
+    """A model file cannot be read or written."""
+
+
+class UnsupportedError(InterpError):
+    """The model has a feature for which the answer would not be exact."""
+
+
+class TooLargeError(InterpError):
+    """The request is past a size limit. The message names the argument that shrinks it."""
+
+
+class TrainingError(InterpError):
+    """No attempt at a training run met its recipe's checks."""
+
+
+def unknown(kind: str, given: object, known: Iterable[object]) -> LabelError:
+    """The error for a failed lookup, with the nearest match and a few of the choices.
+
+    >>> print(unknown("task", "serach", ["first-unique", "search"]))
+    Unknown task 'serach'. Did you mean 'search'? Choose from: first-unique, search.
+    """
+    choices = [str(choice) for choice in known]
+    nearest = difflib.get_close_matches(str(given), choices[:5000], n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    more = f" and {len(choices) - 20:,} more" if len(choices) > 20 else ""
+    return LabelError(
+        f"Unknown {kind} {given!r}.{hint} Choose from: {', '.join(choices[:20])}{more}."
+    )
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}.")

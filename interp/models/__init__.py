@@ -1,0 +1,1 @@
+"""What answers: Transformers, pair models, and the files that hold them."""

@@ -1,0 +1,205 @@
+"""Running any model on behalf of a tool, and leaving it as it was found."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from interp.errors import InputError, UnsupportedError, unknown
+from interp.limits import chunk_rows
+from interp.models.pair_model import PairModel
+from interp.models.pair_start import find_slots
+from interp.models.transformer import Model, is_transformer
+from interp.tasks import get_task
+from interp.tasks.base import Answers, Task, require_in_range, to_tokens
+from interp.tasks.search.layout import size_of
+from interp.tasks.search.task import SearchTask
+
+Edit = Callable[[Tensor], Tensor | None]
+"""Reads an activation, and may return another to take its place."""
+
+_hook_levels = itertools.count(1_000_000)
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a model knows about its origin."""
+
+    task: Task | None = None
+    training: Mapping[str, Any] = field(default_factory=dict)
+
+
+def record_of(model: Model) -> Record:
+    """The task and the training record that came with a model. Both may be empty."""
+    return getattr(model, "interp_record", Record())
+
+
+def require_model(model: Model) -> None:
+    if not (isinstance(model, PairModel) or is_transformer(model)):
+        raise InputError(
+            "Expected a HookedTransformer, a TransformerBridge or a pair model, got "
+            f"{type(model).__name__}. interp.load_model turns a name or a path into one."
+        )
+
+
+def task_for(model: Model, task: Task | str | None) -> Task:
+    """The task given, or else the model's own, once it is known to fit the model."""
+    require_model(model)
+    task = get_task(task) if isinstance(task, str) else task or record_of(model).task
+    if task is None and isinstance(model, PairModel):
+        task = SearchTask(model.cfg.vertices or 49)
+    if not isinstance(task, Task):
+        raise InputError(f"This model records no task, so pass one; got {task!r}.")
+    if isinstance(model, PairModel):
+        if not isinstance(task, SearchTask):
+            raise InputError(f"A pair model answers search questions, not {task.name}.")
+        if model.cfg.vertices not in (None, task.vertices):
+            raise InputError(f"The model reads size {model.cfg.vertices}, not {task.vertices}.")
+        return task
+    has = len(model.embed.W_E), model.unembed.W_U.shape[1], model.cfg.n_ctx
+    if has[:2] != (len(task.vocab), len(task.outputs)) or has[2] < task.seq_len:
+        raise InputError(
+            f"The model and the task do not match: {task.name} has {len(task.vocab)} tokens, "
+            f"{len(task.outputs)} outputs and {task.seq_len} positions, and the model has "
+            f"{has[0]}, {has[1]} and {has[2]}."
+        )
+    return task
+
+
+def device_of(model: Model) -> torch.device:
+    return next(model.parameters()).device
+
+
+def as_tokens(model: Model, inputs: Any) -> Int[Tensor, "batch pos"]:
+    """Anything a user would pass as input, as a checked batch on the model's device."""
+    require_model(model)
+    if isinstance(model, PairModel):
+        return to_tokens(inputs, model.encode).to(device_of(model))
+
+    def encode(text: Any) -> Tensor:
+        if (task := record_of(model).task) is not None:
+            return task.encode(text)
+        if getattr(model, "tokenizer", None) is None:
+            raise InputError("This model has no task or tokenizer to read text: pass token ids.")
+        if not text:
+            raise InputError("The input is empty: expected at least one token.")
+        return model.to_tokens(text, truncate=False)
+
+    toks = to_tokens(inputs, encode)
+    require_in_range(toks, len(model.embed.W_E))
+    if toks.shape[1] > model.cfg.n_ctx:
+        raise InputError(
+            f"The input has {toks.shape[1]} tokens, and the model reads at most {model.cfg.n_ctx}."
+        )
+    return toks.to(device_of(model))
+
+
+def hooked_sites(model: Model) -> list[str]:
+    """Where the user has forward hooks on the model."""
+    return [getattr(m, "name", None) or name for name, m in model.named_modules() if m._forward_hooks]
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Saturated gates and attention give denormal numbers, which slow a CPU many times over."""
+    was_flushing = bool(torch.tensor(1e-30) * 1e-10 == 0)
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
+@contextmanager
+def editing(model: Model, edits: Mapping[str, Edit]) -> Iterator[None]:
+    """Attach hooks after the user's own, and take only these off again."""
+    level, points = next(_hook_levels), model.hook_dict if edits else {}
+    if missing := [name for name in edits if name not in points]:
+        raise unknown("hook", missing[0], points)
+    try:
+        for name, edit in edits.items():
+            points[name].add_hook(lambda x, hook, edit=edit: edit(x), level=level)
+        yield
+    finally:
+        for name in edits:
+            points[name].remove_hooks("fwd", level=level)
+
+
+@contextmanager
+def inspecting(model: Model, grad: bool = False) -> Iterator[None]:
+    """Evaluation mode for the length of a block."""
+    training: list[nn.Module] = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.set_grad_enabled(grad), flushing_denormals():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def run_cached(
+    model: Model, toks: Int[Tensor, "batch pos"], names: Collection[str]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The model's own logits, and the named activations after the user's hooks."""
+    cache: dict[str, Tensor] = {}
+
+    def keep(name: str) -> Edit:
+        return lambda activation: cache.update({name: activation})
+
+    with inspecting(model), editing(model, {name: keep(name) for name in names}):
+        return require_numbers(model(toks)), cache
+
+
+def probe_tokens(model: Model) -> Int[Tensor, "batch pos"]:
+    """A few fixed random inputs, for comparing a Transformer with a copy or a view of it."""
+    shape = (4, min(model.cfg.n_ctx, 128))
+    return torch.randint(len(model.embed.W_E), shape, generator=torch.Generator().manual_seed(0))
+
+
+def same_predictions(model: Model, other: Model) -> bool:
+    """Whether two Transformers give the same probabilities, up to rounding."""
+    toks = probe_tokens(model)
+    ours, theirs = (
+        run_cached(m, toks.to(device_of(m)), ())[0].log_softmax(-1).cpu() for m in (model, other)
+    )
+    allowed = max(torch.finfo(ours.dtype).eps, 1e-7) ** 0.5 * ours.abs().max()
+    return bool((ours - theirs).abs().max() <= allowed)
+
+
+def require_numbers(logits: Tensor) -> Tensor:
+    if not logits.detach().max() < torch.inf:
+        raise UnsupportedError(
+            "The model's logits hold NaN or infinity. Check its weights and hooks, and in half "
+            "precision try model.float()."
+        )
+    return logits
+
+
+def rows_per_chunk(model: Model, toks: Int[Tensor, "batch pos"]) -> int:
+    if isinstance(model, PairModel):
+        n = min(size_of(toks.shape[1]), find_slots(toks[:256]).names.shape[1])
+        return chunk_rows(2 * model.cfg.d_state * n * n)
+    cfg, length = model.cfg, toks.shape[1]
+    return chunk_rows(length * max(2 * cfg.d_model, cfg.n_heads * length))
+
+
+def answer_logits(
+    model: Model, toks: Int[Tensor, "batch pos"], answers: Answers, **options: Any
+) -> Float[Tensor, "answer out"]:
+    """The model's logits wherever an answer counts, from one forward pass."""
+    return at_answers(model(toks, **options), answers)
+
+
+def at_answers(logits: Tensor, answers: Answers) -> Float[Tensor, "answer out"]:
+    if logits.ndim == 3:
+        return logits[answers.rows, answers.positions]
+    markers = answers.valid.shape[1] - logits.shape[1]
+    return F.pad(logits[answers.rows], (0, markers), value=-torch.inf)

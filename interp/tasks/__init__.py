@@ -1,0 +1,26 @@
+"""What is asked: the `Task` class and the built-in tasks."""
+
+import inspect
+from typing import Any
+
+from interp.errors import unknown
+from interp.tasks.base import Task
+from interp.tasks.first_unique import FirstUnique
+from interp.tasks.search.task import SearchTask
+
+TASKS: dict[str, type[Task]] = {"first-unique": FirstUnique, "search": SearchTask}
+
+
+def get_task(name: str, **settings: Any) -> Task:
+    """A built-in task by name.
+
+    >>> get_task("first-unique", letters="abc", seq_len=6).vocab
+    ['a', 'b', 'c', '?']
+    """
+    if name not in TASKS:
+        raise unknown("task", name, TASKS)
+    known = inspect.signature(TASKS[name]).parameters
+    for setting in settings:
+        if setting not in known:
+            raise unknown(f"{name} setting", setting, known)
+    return TASKS[name](**settings)

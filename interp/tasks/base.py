@@ -1,0 +1,225 @@
+"""What a task is. Every generic tool reads a task through this class and nothing else."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from interp.errors import InputError, require_count, unknown
+from interp.limits import require_memory
+from interp.tasks.edits import edit_sequences, simpler_sequences
+
+
+class Answers(NamedTuple):
+    """The positions of a batch that count, in reading order, and the right answers at each."""
+
+    rows: Int[Tensor, " answer"]
+    positions: Int[Tensor, " answer"]
+    valid: Bool[Tensor, "answer out"]
+
+
+class Task(ABC):
+    """A rule that gives the right answer for any input.
+
+    A subclass sets `vocab` and `seq_len` and writes `label`. The rest has defaults for inputs
+    that are free strings over the vocabulary.
+
+    >>> class Largest(Task):
+    ...     vocab, seq_len = "0123", 5
+    ...     def label(self, toks):
+    ...         return toks.cummax(dim=1).values
+    >>> Largest().dataset("1032").str_tok_labels
+    [['1', '1', '3', '3']]
+    """
+
+    vocab: Sequence[str]
+    """The text of each input token, by id."""
+    seq_len: int
+    """Tokens in a sampled input, the prefix included."""
+    prefix: Sequence[int] = ()
+    """Ids that open every input and occur nowhere else."""
+    no_answer: int | None = None
+    """The id of the output that means "there is none", if the task has one."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @cached_property
+    def outputs(self) -> Sequence[str]:
+        """The text of each answer, by id."""
+        return self.vocab
+
+    @cached_property
+    def alphabet(self) -> Sequence[int]:
+        """Ids that may follow the prefix. Empty if inputs are not free strings."""
+        return [token for token in range(len(self.vocab)) if token not in self.prefix]
+
+    def settings(self) -> dict[str, Any] | None:
+        """Arguments of `get_task` that rebuild this task. None for a user's own class."""
+        return None
+
+    @abstractmethod
+    def label(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """A right answer at every position that counts."""
+
+    def counts(self, toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+        """Which positions are scored."""
+        return torch.ones_like(toks, dtype=torch.bool)
+
+    def answers(self, toks: Int[Tensor, "batch pos"]) -> Answers:
+        """All right answers. Override this where a position can have more than one."""
+        labels, counts = self.label(toks), self.counts(toks)
+        if not labels.shape == counts.shape == toks.shape:
+            raise InputError(
+                f"{self.name}.label and .counts must give one entry per token, "
+                f"{list(toks.shape)}, but gave {list(labels.shape)} and {list(counts.shape)}."
+            )
+        rows, positions = counts.nonzero(as_tuple=True)
+        labels = labels[rows, positions, None]
+        valid = labels == torch.arange(len(self.outputs), device=toks.device)
+        if int(valid.count_nonzero()) != len(labels):
+            raise InputError(
+                f"{self.name}.label gave ids from {labels.min()} to {labels.max()}, "
+                f"but the task has {len(self.outputs)} outputs."
+            )
+        return Answers(rows, positions, valid)
+
+    def draw(self, size: int, generator: torch.Generator) -> Int[Tensor, "batch pos"]:
+        """Random inputs."""
+        shape = (size, self.seq_len - len(self.prefix))
+        picks = torch.randint(0, len(self.alphabet), shape, generator=generator)
+        prefix = torch.tensor(self.prefix, dtype=torch.long).expand(size, -1)
+        return torch.cat([prefix, torch.tensor(self.alphabet)[picks]], dim=1)
+
+    def edit(
+        self, toks: Int[Tensor, "batch pos"], generator: torch.Generator
+    ) -> Int[Tensor, "batch pos"]:
+        """One random, valid neighbour of each input."""
+        return edit_sequences(toks, len(self.prefix), torch.tensor(self.alphabet), generator)
+
+    def simplify(self, toks: Int[Tensor, " pos"]) -> Iterator[Int[Tensor, " _"]]:
+        """Every input that is one step simpler. No chain of such steps may be endless."""
+        return simpler_sequences(toks, len(self.prefix), self.alphabet)
+
+    def identity(self, toks: Int[Tensor, " pos"]) -> Hashable:
+        """A key shared by inputs that should be reported as one."""
+        return tuple(toks.tolist())
+
+    def check(self, toks: Int[Tensor, "batch pos"]) -> None:
+        """Refuse inputs that are not this task's."""
+        require_in_range(toks, len(self.vocab))
+        prefix = toks.new_tensor(self.prefix)
+        head, body = toks[:, : len(prefix)], toks[:, len(prefix) :]
+        if head.shape[1] < len(prefix) or (head != prefix).any() or torch.isin(body, prefix).any():
+            raise InputError(
+                f"Inputs of {self.name} start with {self.show(prefix)!r} and have it nowhere else."
+            )
+
+    def encode(self, text: str) -> Int[Tensor, "1 pos"]:
+        """Tokens of a text. Spaces between tokens and the prefix may be left out."""
+        ids = {word: token for token, word in enumerate(self.vocab)}
+        longest_first = sorted(ids, key=len, reverse=True)
+        words = re.findall("|".join([*map(re.escape, longest_first), r"\S"]), text)
+        if not words:
+            raise InputError("The input is empty: expected at least one token.")
+        for word in words:
+            if word not in ids:
+                raise unknown("token", word, self.vocab)
+        toks = [ids[word] for word in words]
+        has_prefix = toks[: len(self.prefix)] == list(self.prefix)
+        return torch.tensor([toks if has_prefix else [*self.prefix, *toks]])
+
+    def show(self, toks: Int[Tensor, " pos"]) -> str:
+        """The text that `encode` reads back."""
+        space = "" if all(len(word) == 1 for word in self.vocab) else " "
+        return space.join(self.vocab[token] for token in toks.tolist())
+
+    def sample(self, size: int, seed: int = 0) -> "Dataset":
+        """`size` random inputs with their labels. The same seed gives the same inputs."""
+        require_count("size", size)
+        require_memory(f"{size:,} samples", 24 * size * self.seq_len, "Ask for a smaller size.")
+        return Dataset(self, self.draw(size, torch.Generator().manual_seed(seed)))
+
+    def dataset(self, inputs: Any) -> "Dataset":
+        """Your own inputs, as text or tokens, with their labels."""
+        toks = to_tokens(inputs, self.encode)
+        self.check(toks)
+        return Dataset(self, toks)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Dataset:
+    """Inputs of a task with their labels. Indexing gives `(toks, labels)`."""
+
+    task: Task
+    toks: Int[Tensor, "batch pos"]
+
+    @cached_property
+    def labels(self) -> Int[Tensor, "batch pos"]:
+        return self.task.label(self.toks)
+
+    @property
+    def vocab(self) -> list[str]:
+        return list(self.task.vocab)
+
+    @cached_property
+    def str_toks(self) -> list[list[str]]:
+        return np.array(self.vocab, dtype=object)[self.toks.cpu().numpy()].tolist()
+
+    @cached_property
+    def str_tok_labels(self) -> list[list[str]]:
+        """The text of each label, empty at positions that do not count."""
+        words = np.array([*self.task.outputs, ""], dtype=object)
+        return words[self.labels.where(self.task.counts(self.toks), -1).cpu().numpy()].tolist()
+
+    def __len__(self) -> int:
+        return len(self.toks)
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        return self.toks[index], self.labels[index]
+
+    def __repr__(self) -> str:
+        return f"{len(self):,} inputs of {self.task.name}, such as {self.task.show(self.toks[0])}"
+
+
+def to_tokens(inputs: Any, encode: Any) -> Int[Tensor, "batch pos"]:
+    """A batch from a dataset, ids in any container, or things that `encode` turns into ids."""
+    inputs = getattr(inputs, "toks", inputs)
+    if isinstance(inputs, Tensor | np.ndarray):
+        toks = torch.as_tensor(inputs)
+    elif not isinstance(inputs, list | tuple | range):
+        if not (isinstance(inputs, str) or hasattr(inputs, "tokens")):
+            raise InputError(f"Expected tokens, text or a dataset, got {type(inputs).__name__}.")
+        toks = encode(inputs)
+    elif all(isinstance(item, int | float | np.number) for item in inputs):
+        toks = torch.tensor(inputs)
+    else:
+        rows = [to_tokens(item, encode) for item in inputs]
+        if len(lengths := {row.shape[1] for row in rows}) > 1:
+            raise InputError(f"Inputs in one batch must have one length, got {sorted(lengths)}.")
+        toks = torch.cat(rows)
+    if toks.numel() == 0:
+        raise InputError("The input is empty: expected at least one token.")
+    if toks.is_floating_point() or toks.is_complex() or toks.dtype == torch.bool:
+        raise InputError(f"Tokens must be integers, got {toks.dtype}.")
+    if toks.ndim not in (1, 2):
+        raise InputError(f"Tokens must have shape [batch, pos] or [pos], got {list(toks.shape)}.")
+    return torch.atleast_2d(toks.long())
+
+
+def require_in_range(toks: Int[Tensor, "batch pos"], vocab_size: int) -> None:
+    """Name the first token that is outside the vocabulary."""
+    if toks.min() < 0 or toks.max() >= vocab_size:
+        row, position = ((toks < 0) | (toks >= vocab_size)).nonzero()[0].tolist()
+        raise InputError(
+            f"Token {toks[row, position]} (sequence {row}, position {position}) is out of range: "
+            f"expected ids from 0 to {vocab_size - 1}."
+        )

@@ -1,0 +1,73 @@
+"""First unique character: Callum McDougall's ARENA challenge of August 2023."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from interp.errors import InputError, require_count
+from interp.tasks.base import Dataset, Task, require_in_range
+
+START = "?"
+
+
+class FirstUnique(Task):
+    """At each position, name the first letter seen exactly once so far, or `?` if there is none.
+
+    >>> "".join(FirstUnique().dataset("?abacb").str_tok_labels[0])
+    '?aabbc'
+    """
+
+    name = "first-unique"
+
+    def __init__(self, letters: Sequence[str] = "abcdefghij", seq_len: int = 20) -> None:
+        require_count("seq_len", seq_len, least=2)
+        self.vocab = [*letters, START]
+        texts = all(isinstance(letter, str) and letter for letter in letters)
+        if not letters or not texts or len(set(self.vocab)) < len(self.vocab):
+            raise InputError(f"Expected distinct letters other than {START!r}, got {letters!r}.")
+        self.seq_len = seq_len
+        self.no_answer = len(letters)
+        self.prefix = (len(letters),)
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": self.name, "letters": list(self.vocab[:-1]), "seq_len": self.seq_len}
+
+    def label(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        require_in_range(toks, len(self.vocab))
+        labels = _first_unique(toks.long().contiguous().cpu().numpy(), len(self.vocab) - 1)
+        return torch.from_numpy(labels).to(toks.device)
+
+
+class UniqueCharDataset(Dataset):
+    """A sample of the task, under the name and signature that ARENA's readers know.
+
+    >>> data = UniqueCharDataset(size=2, vocab=list("abc"), seq_len=6, seed=42)
+    >>> "".join(data.str_toks[0]), "".join(data.str_tok_labels[0])
+    ('?acbba', '?aaaac')
+    """
+
+    def __init__(self, size: int, vocab: Sequence[str], seq_len: int, seed: int = 42) -> None:
+        task = FirstUnique(vocab, seq_len)
+        super().__init__(task, task.sample(size, seed).toks)
+
+
+@numba.njit(cache=True)
+def _first_unique(toks: np.ndarray, start: int) -> np.ndarray:
+    # A repeated letter never becomes unique again, so the answer's position only moves right.
+    labels = np.empty_like(toks)
+    seen = np.zeros(start + 1, np.int64)
+    for row in range(toks.shape[0]):
+        seen[:] = 0
+        seen[start] = 2
+        first = 0
+        for position in range(toks.shape[1]):
+            seen[toks[row, position]] += 1
+            while first <= position and seen[toks[row, first]] > 1:
+                first += 1
+            labels[row, position] = toks[row, first] if first <= position else start
+    return labels

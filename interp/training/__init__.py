@@ -1,0 +1,1 @@
+"""One training loop, and one recipe for each shipped model."""

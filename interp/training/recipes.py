@@ -1,0 +1,72 @@
+"""The recipe of every shipped checkpoint."""
+
+from dataclasses import replace
+
+from interp.models.masks import Mask
+from interp.models.pair_model import PairConfig
+from interp.tasks.first_unique import FirstUnique
+from interp.tasks.search.layout import PAD
+from interp.tasks.search.task import SearchTask
+from interp.training.pair_recipe import PairRecipe
+from interp.training.recipe import Recipe, TransformerRecipe
+from interp.training.search_transformer_recipe import SearchTransformerRecipe
+
+_FIRST_UNIQUE = TransformerRecipe(task=FirstUnique(), checks=((3000, 0.999),))
+
+_PROPAGATOR = PairRecipe(
+    task=SearchTask(49),
+    config=PairConfig("propagator", pool=256),
+    sizes=((13, 0.6), (49, 0.4)),
+    steps=1800,
+    checks=((400, 0.97), (1800, 0.998)),
+)
+
+_OR_JOIN = PairRecipe(
+    task=SearchTask(49),
+    config=PairConfig("or", looped=True),
+    sizes=((13, 0.5), (25, 0.35), (49, 0.15)),
+    steps=2500,
+    checks=((600, 0.9), (2500, 0.997)),
+)
+
+
+def _shallow(layers: int) -> PairRecipe:
+    """Trained on lookaheads past 2^layers, so that the depth sets the limit and not the data."""
+    size = {2: 17, 3: 25, 4: 41}[layers]
+    return PairRecipe(
+        task=SearchTask(size),
+        config=PairConfig("sum", layers),
+        sizes=((13, 0.5), (min(size, 25), 0.25), (size, 0.25)),
+        steps=4000,
+        checks=((1000, 0.75),),
+    )
+
+
+RECIPES: dict[str, Recipe] = {
+    "first-unique": _FIRST_UNIQUE,
+    "first-unique-no-self": replace(_FIRST_UNIQUE, masks=(Mask("no-self-attention", layer=0),)),
+    "propagator": _PROPAGATOR,
+    "or-join": _OR_JOIN,
+    "looped-sum": replace(
+        _OR_JOIN, config=PairConfig("sum", looped=True), checks=((600, 0.8), (2500, 0.98))
+    ),
+    "pair-state": PairRecipe(
+        task=SearchTask(49),
+        config=PairConfig("sum", layers=8),
+        sizes=((13, 0.3), (25, 0.3), (49, 0.4)),
+        checks=((600, 0.9), (3000, 0.992)),
+    ),
+    **{f"pair-state-{layers}": _shallow(layers) for layers in (2, 3, 4)},
+    "search-transformer": SearchTransformerRecipe(
+        task=SearchTask(31),
+        masks=(Mask("padding-keys", token=31 + PAD),),
+        n_layers=6,
+        n_heads=2,
+        d_model=96,
+        d_mlp=192,
+        rate=0.007,
+        batch_size=48,
+        steps=4000,
+        checks=((2000, 0.7), (4000, 0.99)),
+    ),
+}
