@@ -1,6 +1,7 @@
 """What every analysis returns: frozen data that carries its labels and can show itself."""
 
 import html
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from interp.errors import unknown
+from interp.errors import InputError, unknown
 
 
 def plain_label(label: Hashable) -> str:
@@ -45,6 +46,10 @@ class Result(ABC):
     def preview(self) -> pd.DataFrame:
         """The few rows that a notebook shows under the summary."""
         return self.to_frame().head(12)
+
+    def measures(self) -> dict[str, float]:
+        """The named numbers that `over_training` follows."""
+        raise InputError(f"A {type(self).__name__} has no numbers to follow. Return a dict of them.")
 
     def plot(self, *args: Any, **options: Any) -> Any:
         """A plotly figure of this result."""
@@ -100,6 +105,11 @@ class Labelled(Result):
         index = pd.MultiIndex.from_product(map(list, self.axes.values()), names=list(self.axes))
         values = self.values.detach().flatten().cpu().double().numpy()
         return pd.DataFrame({"value": values}, index=index).reset_index()
+
+    def measures(self) -> dict[str, float]:
+        labels = itertools.product(*self.axes.values())
+        names = (", ".join(map(str, parts)) or self.title for parts in labels)
+        return dict(zip(names, self.values.flatten().tolist(), strict=True))
 
     def preview(self) -> pd.DataFrame:
         """The entries of largest size."""

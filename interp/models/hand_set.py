@@ -52,6 +52,8 @@ def _zeroed(layer: PairLayer) -> None:
 class _DoublingLayer(SummedLayer):
     """Squares both reachability relations, carries the goal back along one, and clips to 1."""
 
+    normalises = False
+
     @torch.no_grad()
     def __init__(self, last: bool) -> None:
         super().__init__(5, 4, torch.Generator())
@@ -66,9 +68,6 @@ class _DoublingLayer(SummedLayer):
             veto = layout.MAX_VERTICES + 1  # More than the goal channel can hold before its clip.
             self.f1[GOAL, 3], self.f1[EDGE, 3], self.f1b[3], self.f2[3, FOUND] = 1, veto, -veto, 1
 
-    def norm(self, z: Rows) -> Rows:
-        return z
-
     def finish(self, total: Rows, present: Present) -> Rows:
         return total
 
@@ -79,6 +78,7 @@ class _DoublingLayer(SummedLayer):
 class _BackwardWalkLayer(PropagatorLayer):
     """Gates open on reversed edges only, and the source sits on the goal."""
 
+    normalises = False
     floor = 1e-300
 
     @torch.no_grad()
@@ -89,23 +89,8 @@ class _BackwardWalkLayer(PropagatorLayer):
         self.pgb[0] = self.psb[0] = -1000
         self.po[0, FOUND] = 2
 
-    def norm(self, z: Rows) -> Rows:
-        return z
 
-
-class _HandSet(PairModel):
-    constant: float
-
-    def read_out(self, z: Float[Tensor, "*pair d"]) -> Float[Tensor, "*pair"]:
-        return z @ self.w + self.constant
-
-    def frozen_read_out(
-        self, z: Float[Tensor, "*pair d"]
-    ) -> tuple[Float[Tensor, "*pair d"], float]:
-        return self.w.expand_as(z), self.constant
-
-
-class HandSetDepthLaw(_HandSet):
+class HandSetDepthLaw(PairModel):
     """Finds the children that reach the goal within 2^layers − 1 edges, and no others.
 
     >>> chain = "E 1 2 E 2 3 E 3 4 E 1 5 Q 1 4 P 1"
@@ -124,7 +109,7 @@ class HandSetDepthLaw(_HandSet):
         return _GraphStart(), [_DoublingLayer(layer == layers[-1]) for layer in layers]
 
 
-class HandSetPropagator(_HandSet):
+class HandSetPropagator(PairModel):
     """Walks backward from the goal on an acyclic graph, in float64, and reads only children."""
 
     constant = -math.log(_BackwardWalkLayer.floor) - 1001

@@ -56,6 +56,8 @@ def only_row(x: Float[Tensor, "batch n n d"], row: Row) -> Rows:
 class PairLayer(nn.Module, ABC):
     """What the three layers share: the output gate, the MLP and their hooks."""
 
+    normalises = True
+
     def __init__(self, d: int, d_mlp: int, generator: torch.Generator | None) -> None:
         super().__init__()
         self.g = matrix(generator, d, d)
@@ -65,7 +67,7 @@ class PairLayer(nn.Module, ABC):
         self.hook_state = HookPoint()
 
     def norm(self, z: Rows) -> Rows:
-        return norm(z)
+        return norm(z) if self.normalises else z
 
     def activate(self, x: Float[Tensor, "*pair d_mlp"]) -> Float[Tensor, "*pair d_mlp"]:
         return F.gelu(x.movedim(-1, 0), approximate="tanh").movedim(0, -1)
@@ -78,9 +80,11 @@ class PairLayer(nn.Module, ABC):
         if present is None:
             present = z.new_ones(z.shape[:2], dtype=torch.bool)
         t = self.norm(z)
-        joined = self.hook_join(self.join(t, present, row))
-        gate = self.hook_gate(mix(only_row(t, row), self.g).sigmoid())
-        z = only_row(z, row) + self.hook_update(gate * joined)
+        return self.absorb(only_row(z, row), only_row(t, row), self.join(t, present, row))
+
+    def absorb(self, z: Rows, t: Rows, joined: Rows) -> Rows:
+        """Everything after the join, which treats each pair on its own."""
+        z = z + self.hook_update(self.hook_gate(mix(t, self.g).sigmoid()) * self.hook_join(joined))
         hidden = self.hook_mlp_hidden(self.activate(mix(self.norm(z), self.f1)))
         return self.hook_state(z + self.hook_mlp_out(mix(hidden, self.f2)))
 
@@ -164,7 +168,9 @@ class PropagatorLayer(PairLayer):
         raw = self.hook_raw_gates((mix(t, self.pg) + self.pgb).sigmoid() * (self.t0 * both.to(t)))
         gates = self.hook_gates(self.cap(raw))
         source = (mix(only_row(t, row), self.ps) + self.psb).sigmoid() * only_row(both, row)
-        walks = self.hook_walks(sum_walks(self.hook_source(source), gates).to(t.dtype))
+        return self.read(self.hook_walks(sum_walks(self.hook_source(source), gates).to(t.dtype)))
+
+    def read(self, walks: Rows) -> Rows:
         features = torch.cat([(walks + self.floor).log(), 1 - (-walks).exp()], dim=-1)
         return mix(features, self.po)
 

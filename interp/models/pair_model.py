@@ -13,12 +13,10 @@ from transformer_lens.hook_points import HookPoint
 from interp.errors import InputError, require_count, unknown
 from interp.limits import require_memory
 from interp.models.pair_layers import (
-    EPS,
     OrJoinLayer,
     PairLayer,
     PropagatorLayer,
     SummedLayer,
-    norm,
     normal,
     only_row,
 )
@@ -74,6 +72,9 @@ class PairModel(HookedRootModule):
     (torch.Size([1, 5]), torch.Size([1, 4, 4, 4]))
     """
 
+    constant = 0.0
+    """Added to every logit."""
+
     def __init__(self, cfg: PairConfig, generator: torch.Generator | None = None) -> None:
         super().__init__()
         self.cfg = cfg
@@ -105,14 +106,7 @@ class PairModel(HookedRootModule):
 
     def read_out(self, z: Float[Tensor, "*pair d"]) -> Float[Tensor, "*pair"]:
         """The model's own lens, for any pairs after any layer."""
-        return norm(z) @ self.w
-
-    def frozen_read_out(
-        self, z: Float[Tensor, "*pair d"]
-    ) -> tuple[Float[Tensor, "*pair d"], float]:
-        """The direction and the constant that give `read_out(z)` with the norm's scale held."""
-        scale = (z.var(-1, correction=0, keepdim=True) + EPS).sqrt()
-        return (self.w - self.w.mean()) / scale, 0.0
+        return self.blocks[-1].norm(z) @ self.w + self.constant
 
     def encode(self, question: str | Question) -> Int[Tensor, "1 pos"]:
         parsed = Question.parse(question) if isinstance(question, str) else question

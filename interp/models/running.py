@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,14 +118,14 @@ def flushing_denormals() -> Iterator[None]:
 
 
 @contextmanager
-def editing(model: Model, edits: Mapping[str, Edit]) -> Iterator[None]:
-    """Attach hooks after the user's own, and take only these off again."""
+def editing(model: Model, edits: Mapping[str, Edit], first: bool = False) -> Iterator[None]:
+    """Attach hooks after the user's own, or else `first`, and take only these off again."""
     level, points = next(_hook_levels), model.hook_dict if edits else {}
     if missing := [name for name in edits if name not in points]:
         raise unknown("hook", missing[0], points)
     try:
         for name, edit in edits.items():
-            points[name].add_hook(lambda x, hook, edit=edit: edit(x), level=level)
+            points[name].add_hook(lambda x, hook, edit=edit: edit(x), level=level, prepend=first)
         yield
     finally:
         for name in edits:
@@ -150,12 +151,13 @@ def run_cached(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The model's own logits, and the named activations after the user's hooks."""
     cache: dict[str, Tensor] = {}
-
-    def keep(name: str) -> Edit:
-        return lambda activation: cache.update({name: activation})
-
-    with inspecting(model), editing(model, {name: keep(name) for name in names}):
+    with inspecting(model), editing(model, recorders(names, cache)):
         return require_numbers(model(toks)), cache
+
+
+def recorders(names: Collection[str], cache: dict[str, Tensor]) -> dict[str, Edit]:
+    """Hooks that put each named activation into `cache`."""
+    return {name: partial(cache.__setitem__, name) for name in names}
 
 
 def probe_tokens(model: Model) -> Int[Tensor, "batch pos"]:

@@ -146,6 +146,15 @@ def export_transformer(model: Model) -> tuple[Architecture, dict[str, Tensor]]:
     return architecture, weights
 
 
+def attention_scale(model: Model, layer: int) -> float:
+    """What a layer divides its query-key products by."""
+    attention = model.blocks[layer].attn
+    if not _is_bridge(model):
+        return float(attention.attn_scale)
+    inner = attention.original_component
+    return float(getattr(inner, "scale", None) or 1 / getattr(inner, "scaling", model.cfg.d_head**-0.5))
+
+
 def rotate(
     model: Model, layer: int, x: Float[Tensor, "batch pos head d_head"]
 ) -> Float[Tensor, "batch pos head d_head"]:

@@ -58,6 +58,10 @@ class SearchTransformerRecipe(TransformerRecipe):
         directions = nn.init.orthogonal_(torch.empty(sum(counts), width), generator=generator)
         token, triple, place, query = (F.normalize(directions) * width**0.5).split(counts)
         in_edges = (0.8 * triple[:, None] + 0.6 * place).flatten(0, 1)
+        # Layer 0 starts by attending within each edge. Left to chance, many runs never find that.
+        places = torch.cat([triple, query])
+        within = 2.2 * places.T @ places / width @ weights["blocks.0.attn.W_Q"]
+        weights |= {"blocks.0.attn.W_Q": within, "blocks.0.attn.W_K": within.clone()}
         return weights | {"embed.W_E": token, "pos_embed.W_pos": torch.cat([in_edges, query])}
 
     def build(self, generator: torch.Generator) -> Model:

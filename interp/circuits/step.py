@@ -1,0 +1,87 @@
+"""One Transformer block on folded weights: the forward pass behind patching and verification.
+
+It can start part-way, from the keys and values of positions that are already known, which is
+what both tools save their time by. `fast_view` hands it out only if it matches the model.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from interp.circuits.exactness import agree
+from interp.circuits.folded import Folded, Layer, fold
+from interp.errors import UnsupportedError
+from interp.models.masks import hidden_keys
+from interp.models.running import hooked_sites, run_cached
+from interp.models.transformer import Model
+
+SITES = (
+    "hook_resid_pre",
+    *(f"attn.hook_{part}" for part in "qkvz"),
+    "hook_attn_out",
+    "hook_mlp_out",
+    "hook_resid_post",
+)
+"""The hooks that a step offers, under TransformerLens's names and shapes."""
+
+Heads = Float[Tensor, "_batch _pos head d_head"]
+Past = tuple[Heads, Heads]
+Hook = Callable[[str, Tensor], Tensor]
+
+
+def _unhooked(site: str, activation: Tensor) -> Tensor:
+    return activation
+
+
+def embed(folded: Folded, toks: Int[Tensor, "batch pos"], position: int | slice) -> Tensor:
+    return folded.W_E[toks] + torch.as_tensor(folded.W_pos)[position]
+
+
+def block_step(
+    layer: Layer,
+    resid: Float[Tensor, "_batch new d_model"],
+    hidden: Bool[Tensor, "_batch 1 new key"],
+    past: Past | None = None,
+    hook: Hook = _unhooked,
+) -> tuple[Float[Tensor, "_batch new d_model"], Past]:
+    """The stream after the block at the new positions, and their keys and values.
+
+    The keys are those of `past` and then the new ones. Batch axes of size 1 broadcast.
+    """
+    resid = hook("hook_resid_pre", resid)
+    qkv = layer.qkv(resid).unflatten(-1, (3, len(layer.W_O), -1)).unbind(2)
+    q, k, v = (hook(f"attn.hook_{side}", x) for side, x in zip("qkv", qkv, strict=True))
+    keys, values = k, v
+    if past is not None:
+        batch = (max(len(q), len(past[0])), -1, -1, -1)
+        q = q.expand(batch)
+        keys, values = (
+            torch.cat([old.expand(batch), new.expand(batch)], dim=1)
+            for old, new in zip(past, (k, v), strict=True)
+        )
+    heads_first = (x.transpose(1, 2) for x in (q, keys, values))
+    z = F.scaled_dot_product_attention(*heads_first, ~hidden, scale=1 / layer.attention_scale)
+    z = hook("attn.hook_z", z.transpose(1, 2))
+    out = resid + hook("hook_attn_out", F.linear(z.flatten(2), layer.W_O.flatten(0, 1).T, layer.b_O))
+    if layer.mlp is not None:
+        out = out + hook("hook_mlp_out", layer.mlp(resid if layer.parallel else out))
+    return hook("hook_resid_post", out), (k, v)
+
+
+def fast_view(model: Model, toks: Int[Tensor, "batch pos"]) -> Folded | None:
+    """Folded weights, if stepping through them gives the model's own logits on these inputs."""
+    if hooked_sites(model):
+        return None
+    try:
+        folded = fold(model)
+    except UnsupportedError:
+        return None
+    if folded.W_pos is None or folded.path_obstacle or folded.score_obstacle:
+        return None
+    resid = embed(folded, toks, slice(toks.shape[1]))
+    for index, layer in enumerate(folded.layers):
+        resid, _ = block_step(layer, resid, hidden_keys(folded.masks, index, toks, folded.causal))
+    return folded if agree(folded.unembed(resid), run_cached(model, toks, ())[0]) else None

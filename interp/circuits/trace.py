@@ -1,0 +1,193 @@
+"""One run of a Transformer, frozen: with its patterns and scales fixed, the rest is linear.
+
+Mixing positions commutes with mixing features. So the direction being read is pulled back along
+a path first, and only those few columns are carried forward: nothing is decomposed in d_model.
+"""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.circuits.exactness import tolerance
+from interp.circuits.folded import Folded
+from interp.circuits.paths import HOOK, MLP, Node, Path, heads_of, in_order
+from interp.models.running import run_cached
+from interp.models.transformer import Model
+
+Direction = Float[Tensor, "d_model column"]
+Values = Float[Tensor, "batch pos column"]
+Stream = Float[Tensor, "batch pos d_model"]
+
+
+def nodes_of(model: Model, folded: Folded, below: int) -> list[Node]:
+    """The heads and other sources in the layers under `below`."""
+    nodes = heads_of(folded, below)
+    for index, layer in enumerate(folded.layers[:below]):
+        if model.hook_dict[f"blocks.{index}.attn.hook_z"]._forward_hooks:
+            nodes.append(Node(index, HOOK))
+        if layer.has_mlp:
+            nodes.append(Node(index, MLP))
+    return sorted(nodes)
+
+
+def scale_hooks(folded: Folded) -> list[str | None]:
+    """The hook on each layer's attention norm and then on the final one, where there is one."""
+    readers = {f"blocks.{i}.ln1": layer.v for i, layer in enumerate(folded.layers)}
+    readers["ln_final"] = folded.unembed
+    return [reader.norm and f"{name}.hook_scale" for name, reader in readers.items()]
+
+
+def read_scales(folded: Folded, cache: dict[str, Tensor], shape: Sequence[int]) -> list[Tensor]:
+    """Each scale as [batch, pos, 1]. With split inputs they have a head axis, of equal entries."""
+    ones = folded.W_E.new_ones(*shape, 1)
+    return [cache[n].flatten(2)[..., :1].to(ones) if n else ones for n in scale_hooks(folded)]
+
+
+class Trace:
+    def __init__(
+        self, model: Model, folded: Folded, toks: Int[Tensor, "batch pos"], also: Sequence[str] = ()
+    ) -> None:
+        self.folded, layers = folded, range(len(folded.layers))
+        self.nodes = nodes_of(model, folded, len(layers))
+        start = "blocks.0.hook_resid_pre" if layers else "hook_embed"
+        names = [start, *filter(None, scale_hooks(folded)), *also]
+        names += [f"blocks.{i}.attn.hook_{part}" for i in layers for part in ("pattern", "z")]
+        for node in self.nodes:
+            if not node.is_head:
+                part = "hook_mlp_out" if node.unit == MLP else "attn.hook_v"
+                names.append(f"blocks.{node.layer}.{part}")
+        self.logits, self.cache = run_cached(model, toks, names)
+        self.scales = read_scales(folded, self.cache, toks.shape)
+        self.patterns = [self.cache[f"blocks.{i}.attn.hook_pattern"].to(folded.W_E) for i in layers]
+        self.z = [self.cache[f"blocks.{i}.attn.hook_z"] for i in layers]
+        self.sources: dict[Path, Tensor] = {(): self.cache[start]}
+        if not layers and folded.W_pos is not None:
+            self.sources[()] = self.cache[start] + folded.W_pos[: toks.shape[1]]
+        for node in self.nodes:
+            if node.unit == MLP:
+                self.sources[node,] = self.cache[f"blocks.{node.layer}.hook_mlp_out"]
+            elif node.unit == HOOK:
+                self.sources[node,] = self._cut_overwritten_heads(node.layer)
+
+    def _cut_overwritten_heads(self, layer: int) -> Stream:
+        """Where a hook replaced a head's output, paths through it end and a new one starts."""
+        z, v = self.z[layer], self.cache[f"blocks.{layer}.attn.hook_v"]
+        v = v.repeat_interleave(z.shape[2] // v.shape[2], dim=2)
+        own = torch.einsum("bhqk,bkhd->bqhd", self.patterns[layer], v)
+        cut = (own - z).abs().amax(-1, keepdim=True) > tolerance(z.dtype) / 8 * own.abs().max()
+        self.patterns[layer] = self.patterns[layer] * ~cut.transpose(1, 2)
+        self.z[layer] = z * ~cut
+        return (z * cut).flatten(2) @ self.folded.layers[layer].W_O.flatten(0, 1)
+
+    @cached_property
+    def _biases(self) -> tuple[list[Tensor], list[Tensor]]:
+        """What biases alone put in the stream before each layer, and in each layer's z."""
+        streams, zs = [self.folded.W_E.new_zeros(1, 1, self.folded.W_E.shape[1])], []
+        for layer, pattern, scale in zip(self.folded.layers, self.patterns, self.scales, strict=False):
+            v = (streams[-1] @ layer.v.W.movedim(1, 0).flatten(1)) / scale + layer.v.b.flatten()
+            zs.append((pattern @ v.unflatten(2, (len(layer.W_O), -1)).transpose(1, 2)).transpose(1, 2))
+            streams.append(zs[-1].flatten(2) @ layer.W_O.flatten(0, 1) + (streams[-1] + layer.b_O))
+        return streams, zs
+
+    @cached_property
+    def _unbiased_z(self) -> list[Tensor]:
+        return [z - bias for z, bias in zip(self.z, self._biases[1], strict=True)]
+
+    def bias(self, below: int, direction: Direction) -> Values:
+        """The part of the stream before a layer that starts from a bias."""
+        return (self._biases[0][below] @ direction).expand(*self.sources[()].shape[:2], -1)
+
+    def _pull_back(self, head: Node, direction: Direction) -> Direction:
+        layer = self.folded.layers[head.layer]
+        return layer.v.W[head.unit] @ (layer.W_O[head.unit] @ direction)
+
+    def _carry(self, head: Node, values: Tensor) -> Tensor:
+        """Move values [batch, pos, ...] along a head's attention."""
+        scaled = values.flatten(2) / self.scales[head.layer]
+        return (self.patterns[head.layer][:, head.unit] @ scaled).view_as(values)
+
+    def _head_totals(self, layer: int, direction: Direction) -> Float[Tensor, "batch pos head column"]:
+        """For each head of a layer, the sum of all paths that end in it."""
+        through = self.folded.layers[layer].W_O @ direction
+        return torch.einsum("bphd,hdc->bphc", self._unbiased_z[layer], through)
+
+    def _sources_under(self, below: int) -> Iterator[tuple[Path, Stream]]:
+        return ((path, x) for path, x in self.sources.items() if not path or path[0].layer < below)
+
+    def split(
+        self, below: int, direction: Direction, paths: Sequence[Path]
+    ) -> Float[Tensor, "term batch pos column"]:
+        """The stream before a layer, along `direction`: the paths, the other paths, the biases."""
+        slots = {path: slot for slot, path in enumerate(paths)}
+        suffixes = {path[start:] for path in paths for start in range(len(path))}
+        rest = len(paths)
+
+        def arriving(below: int, direction: Direction, suffix: Path) -> Iterator[tuple[list[int], Tensor]]:
+            left_out = []
+            for source, stream in self._sources_under(below):
+                value = (stream @ direction)[:, :, None]
+                if source + suffix in slots:
+                    yield [slots[source + suffix]], value
+                else:
+                    left_out.append(value)
+            for layer in range(below):
+                closed = []
+                for unit in range(self.folded.n_heads):
+                    if (longer := (head := Node(layer, unit), *suffix)) not in suffixes:
+                        closed.append(unit)
+                        continue
+                    where, values = zip(*arriving(layer, self._pull_back(head, direction), longer), strict=True)
+                    together = values[0] if len(values) == 1 else torch.cat(values, 2)
+                    yield [*itertools.chain(*where)], self._carry(head, together)
+                if closed:
+                    left_out.append(self._head_totals(layer, direction)[:, :, closed])
+            if left_out:
+                yield [rest], torch.cat(left_out, 2).sum(2, keepdim=True)
+
+        bias = self.bias(below, direction)
+        terms = bias.new_empty(len(paths) + 2, *bias.shape)
+        terms[rest], terms[-1] = 0, bias
+        for where, values in arriving(below, direction, ()):
+            for slot, value in zip(where, values.unbind(2), strict=True):
+                terms[slot].add_(value) if slot == rest else terms[slot].copy_(value)
+        return terms
+
+    def strongest_paths(
+        self, direction: Direction, weigh: Callable[[Tensor], Tensor], top_k: int, max_length: int | None
+    ) -> list[Path]:
+        """Best first: open the head whose paths weigh most together, until `top_k` are whole.
+
+        `weigh` maps values [term, batch, pos, column] to one size for each term.
+        """
+        queue: list[tuple[float, bool, Path]] = []
+        directions: dict[Path, Tensor] = {(): direction}
+
+        def open_up(suffix: Path) -> None:
+            below = suffix[0].layer if suffix else len(self.folded.layers)
+            if suffix:
+                directions[suffix] = self._pull_back(suffix[0], directions[suffix[1:]])
+            sources = dict(self._sources_under(below))
+            parts = [(x @ directions[suffix])[:, :, None] for x in sources.values()]
+            parts += [self._head_totals(layer, directions[suffix]) for layer in range(below)]
+            values = torch.cat(parts, 2)
+            for head in suffix:
+                values = self._carry(head, values)
+            starts = [*sources, *((head,) for head in heads_of(self.folded, below))]
+            for start, size in zip(starts, weigh(values.movedim(2, 0)).tolist(), strict=True):
+                if max_length is None or len(start + suffix) <= max_length:
+                    heapq.heappush(queue, (-size, start not in sources, start + suffix))
+
+        open_up(())
+        whole: list[Path] = []
+        while queue and len(whole) < top_k:
+            _, is_open, path = heapq.heappop(queue)
+            if not is_open:
+                whole.append(path)
+            elif len(directions) < 20 * top_k:
+                open_up(path)
+        return in_order(whole)

@@ -1,0 +1,142 @@
+"""`evaluate` and `predictions`: what a model answers, and how often it is right."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from interp.errors import InputError
+from interp.limits import require_memory
+from interp.models.running import as_tokens, task_for
+from interp.models.scoring import run_task, score
+from interp.models.transformer import Model
+from interp.results import Labelled, Result, find_label
+from interp.tasks.base import Dataset, Task
+from interp.tasks.search.oracle import solve
+from interp.tasks.search.task import SearchTask
+
+MOST_LOOKAHEADS = 24
+
+
+def with_interval(right: Bool[Tensor, " answer"]) -> dict[str, float]:
+    """An accuracy with its 95% Wilson interval, which stays honest at 0% and 100%."""
+    n, share, z2 = len(right), float(right.double().mean()), 1.96**2
+    centre = (share + z2 / (2 * n)) / (1 + z2 / n)
+    half = (z2 * (share * (1 - share) + z2 / (4 * n)) / n) ** 0.5 / (1 + z2 / n)
+    return {"accuracy": share, "low": max(0, centre - half), "high": min(1, centre + half), "n": n}
+
+
+def spread_lookaheads(task: SearchTask, most: int = MOST_LOOKAHEADS) -> list[int]:
+    """The lookaheads that a task's test sets cover, thinned evenly to at most `most`."""
+    if task.lookahead:
+        return [task.lookahead]
+    deepest = task.max_lookahead or task.possible_lookaheads[-1]
+    return torch.linspace(1, deepest, min(most, deepest)).round().long().tolist()
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evaluation(Result):
+    accuracy: float
+    """The share of counted positions that are right."""
+    loss: float
+    sequence_accuracy: float
+    size: int
+    by: str
+    groups: pd.DataFrame
+    """Accuracy with its interval for each position, or each lookahead and random graphs."""
+
+    def __getitem__(self, group: int | str) -> float:
+        return float(self.groups["accuracy"].iloc[find_label(self.by, group, [*self.groups[self.by]])])
+
+    def summary(self) -> str:
+        return (
+            f"{self.accuracy:.2%} of answers right, and {self.sequence_accuracy:.2%} of "
+            f"{self.size:,} inputs right throughout. Loss {self.loss:.4f}."
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.groups.copy()
+
+    def preview(self) -> pd.DataFrame:
+        return self.groups.head(MOST_LOOKAHEADS + 1)
+
+    def measures(self) -> dict[str, float]:
+        return {"answers right": self.accuracy, "inputs right throughout": self.sequence_accuracy}
+
+
+def task_inputs(model: Model, task: Task, inputs: Any) -> Int[Tensor, "batch pos"]:
+    """A user's inputs, read by the task and known to fit the model."""
+    return as_tokens(model, task.dataset(inputs)).cpu()
+
+
+def evaluate(
+    model: Model,
+    task: Task | str | None = None,
+    *,
+    data: Any = None,
+    size: int = 1000,
+    seed: int = 42,
+    lookaheads: Sequence[int] | None = None,
+) -> Evaluation:
+    """Score a model on `size` fresh samples of a task, or on your own `data`.
+
+    >>> import interp
+    >>> evaluate(interp.load_model("first-unique")).accuracy > 0.999
+    True
+
+    A search task adds the benchmark's test sets: `size // 10` questions for each lookahead, and
+    `size` random graphs.
+    """
+    task = task_for(model, task)
+    toks = task.sample(size, seed).toks if data is None else task_inputs(model, task, data)
+    scores = score(model, task, toks)
+    if not len(scores.rows):
+        raise InputError(f"No position of these inputs counts in {task.name}.")
+    by, keys = "position", scores.positions
+    if isinstance(task, SearchTask):
+        by, keys = "lookahead", solve(toks).lookahead
+    groups: dict[int | str, Tensor] = {}
+    if isinstance(task, SearchTask) and data is None:
+        depths = spread_lookaheads(task)
+        for depth in [*(lookaheads or depths * (task.graphs != "random")), None]:
+            subset = task.test_set(depth)
+            sample = subset.sample(max(1, size // 10) if depth else size, seed + (depth or 0))
+            groups[depth or "random"] = score(model, subset, sample.toks).right
+    else:
+        groups = {key: scores.right[keys == key] for key in keys.unique().tolist()}
+    return Evaluation(
+        accuracy=float(scores.right.double().mean()),
+        loss=float(scores.loss.double().mean()),
+        sequence_accuracy=1 - len(scores.rows[~scores.right].unique()) / len(toks),
+        size=len(toks),
+        by=by,
+        groups=pd.DataFrame([{by: key, **with_interval(right)} for key, right in groups.items()]),
+    )
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Predictions(Labelled):
+    """Probabilities `[batch, position, output]` at the positions that count in any input."""
+
+    valid: Bool[Tensor, "batch position out"]
+    str_toks: list[list[str]]
+
+
+def predictions(model: Model, inputs: Any, task: Task | str | None = None) -> Predictions:
+    """The model's probabilities beside the right answers."""
+    task = task_for(model, task)
+    toks = task_inputs(model, task, inputs)
+    counted = int(task.counts(toks).any(0).sum())
+    require_memory("The predictions", 14 * len(toks) * counted * len(task.outputs), "Pass fewer.")
+    answers, logits = run_task(model, task, toks)
+    positions, column = answers.positions.unique(return_inverse=True)
+    values = logits.new_full((len(toks), counted, len(task.outputs)), torch.nan)
+    valid = torch.zeros_like(values, dtype=torch.bool)
+    values[answers.rows, column], valid[answers.rows, column] = logits.softmax(-1), answers.valid
+    axes: dict[str, Any] = {"batch": range(len(toks)), "position": positions.tolist()}
+    axes["output"] = task.outputs
+    return Predictions("Probability", values, axes, valid, Dataset(task, toks).str_toks)
