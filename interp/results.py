@@ -49,7 +49,9 @@ class Result(ABC):
 
     def measures(self) -> dict[str, float]:
         """The named numbers that `over_training` follows."""
-        raise InputError(f"A {type(self).__name__} has no numbers to follow. Return a dict of them.")
+        raise InputError(
+            f"A {type(self).__name__} has no numbers to follow. Return a dict of them."
+        )
 
     def plot(self, *args: Any, **options: Any) -> Any:
         """A plotly figure of this result."""

@@ -50,7 +50,9 @@ def attention_patterns(model: Model, toks: Any, *, info_weighted: bool = False) 
     axes: dict[str, Any] = {"head": [*map(str, heads)], "batch": range(batch)}
     axes |= {"query": range(length), "key": range(length)}
     title = "Info-weighted attention" if info_weighted else "Attention"
-    return Patterns(title, values.flatten(0, 1), axes, Vocabulary(model, toks).words_of(toks), folded.causal)
+    return Patterns(
+        title, values.flatten(0, 1), axes, Vocabulary(model, toks).words_of(toks), folded.causal
+    )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -117,12 +119,16 @@ def attention_by_path(
             own = own[:, :, node.unit * own.shape[2] // folded.n_heads]
             require_sum(model, f"The paths into {node}.{name}", terms, own)
             terms = terms.movedim(0, 2)
-            sides.append(rotate(model, node.layer, terms) if folded.positions == "rotary" else terms)
+            sides.append(
+                rotate(model, node.layer, terms) if folded.positions == "rotary" else terms
+            )
         scores = torch.einsum("bqid,bkjd->ijbqk", sides[0] / layer.attention_scale, sides[1])
         values[:, :, rows] = scores.masked_fill_(hidden[rows], 0)
         total, pattern = scores.sum((0, 1)), trace.cache[f"{site}.hook_pattern"][:, node.unit]
         ours = total.masked_fill(pattern == 0, -torch.inf).softmax(-1).nan_to_num()
-        require_agreement(model, f"The attention of {node}", ours, pattern, float(total.abs().max()))
+        require_agreement(
+            model, f"The attention of {node}", ours, pattern, float(total.abs().max())
+        )
     axes: dict[str, Any] = {"query_path": labels, "key_path": labels, "batch": range(batch)}
     axes |= {"query": range(length), "key": range(length)}
     return ScoreAttribution(f"Scores of head {node} by path", values, axes, ~hidden)

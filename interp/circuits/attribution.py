@@ -43,7 +43,9 @@ class Attribution(Labelled):
 
     def preview(self) -> pd.DataFrame:
         rows = sorted(self.measures().items(), key=lambda row: -abs(row[1]))[:12]
-        return pd.DataFrame(rows, columns=["path", "mean size" if "output" in self.axes else "mean"])
+        return pd.DataFrame(
+            rows, columns=["path", "mean size" if "output" in self.axes else "mean"]
+        )
 
 
 def dla_by_path(
@@ -122,7 +124,9 @@ def dla_by_path(
     total = torch.empty_like(values[0])
     with flushing_denormals():
         if reference is not None:
-            mean = sum(terms.sum(1, keepdim=True) / len(reference) for _, terms, _ in chunks(reference))
+            mean = sum(
+                terms.sum(1, keepdim=True) / len(reference) for _, terms, _ in chunks(reference)
+            )
         for rows, terms, logits in chunks(toks):
             if reference is not None:
                 terms, logits = terms - mean, logits - torch.as_tensor(mean).sum(0)

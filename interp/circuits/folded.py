@@ -72,7 +72,9 @@ class Reader:
         return Reader(self.norm, self.raw_weight[index], self.raw_bias[index])
 
     def columns(self, ids: Int[Tensor, " column"] | None) -> "Reader":
-        return self if ids is None else Reader(self.norm, self.raw_weight[:, ids], self.raw_bias[ids])
+        return (
+            self if ids is None else Reader(self.norm, self.raw_weight[:, ids], self.raw_bias[ids])
+        )
 
     def __call__(self, x: Float[Tensor, "*at d_model"]) -> Float[Tensor, "*at out"]:
         return F.linear(normalise(self.norm, x), self.W.T, self.b)

@@ -74,7 +74,9 @@ def count_paths(nodes: Sequence[Node], max_length: int | None) -> int:
     by_length = [1] + [0] * len(layers)
     for layer in layers:
         heads = sum(node.layer == layer and node.is_head for node in nodes)
-        by_length[1:] = [n + heads * shorter for shorter, n in zip(by_length, by_length[1:], strict=False)]  # noqa: RUF007
+        by_length[1:] = [
+            n + heads * shorter for shorter, n in zip(by_length, by_length[1:], strict=False)
+        ]  # noqa: RUF007
         by_length[1] += sum(node.layer == layer for node in nodes) - heads
     return sum(by_length[: None if max_length is None else max_length + 1])
 

@@ -61,7 +61,9 @@ class QKCircuits(Result):
         at_position = self.scales.values[entry].mean(0) / self.scales.mean[entry]
         positions = torch.as_tensor(self.folded.W_pos)[:length] / at_position[:, None]
         weight = reader.W / self.scales.mean[head.layer]
-        rows = [carry(self.folded, self.scales, path, part) for part in (self.folded.W_E, positions)]
+        rows = [
+            carry(self.folded, self.scales, path, part) for part in (self.folded.W_E, positions)
+        ]
         bias = (self._bias_stream(head.layer) @ weight + reader.b) * (not path)
         return torch.cat([*(part.A @ (part.B @ weight) for part in rows), bias[None]])
 
@@ -137,4 +139,6 @@ def composition_scores(model: Model, kind: str = "K") -> Labelled:
         reads = {"Q": qk, "K": qk.T, "V": writes[later]}[kind]
         for earlier in range(later):
             scores[earlier, :, later] = matrix.composition_scores(writes[earlier], reads)
-    return Labelled(f"{kind}-composition", scores.view(len(heads), -1), {"source": heads, "reader": heads})
+    return Labelled(
+        f"{kind}-composition", scores.view(len(heads), -1), {"source": heads, "reader": heads}
+    )

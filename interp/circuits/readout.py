@@ -41,7 +41,9 @@ class Readout:
 
 def check_position(position: int | None, length: int) -> int | None:
     """The position counted from the start."""
-    if position is not None and not (hasattr(position, "__index__") and -length <= position < length):
+    if position is not None and not (
+        hasattr(position, "__index__") and -length <= position < length
+    ):
         raise InputError(f"Position {position!r} is outside an input of {length} tokens.")
     return None if position is None else int(position) % length
 

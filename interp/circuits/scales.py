@@ -35,8 +35,14 @@ class Scales(Labelled):
         return f"Norm scales on {self.source}"
 
     def preview(self) -> pd.DataFrame:
-        spread = {"mean": self.mean, "least": self.typical.amin(1), "greatest": self.typical.amax(1)}
-        return pd.DataFrame({"norm": self.axes["norm"]} | {k: v.tolist() for k, v in spread.items()})
+        spread = {
+            "mean": self.mean,
+            "least": self.typical.amin(1),
+            "greatest": self.typical.amax(1),
+        }
+        return pd.DataFrame(
+            {"norm": self.axes["norm"]} | {k: v.tolist() for k, v in spread.items()}
+        )
 
     def measures(self) -> dict[str, float]:
         return dict(zip(map(str, self.axes["norm"]), self.mean.tolist(), strict=True))

@@ -27,7 +27,7 @@ SITES = (
 )
 """The hooks that a step offers, under TransformerLens's names and shapes."""
 
-Heads = Float[Tensor, "_batch _pos head d_head"]
+Heads = Float[Tensor, "... head d_head"]
 Past = tuple[Heads, Heads]
 Hook = Callable[[str, Tensor], Tensor]
 
@@ -36,43 +36,49 @@ def _unhooked(site: str, activation: Tensor) -> Tensor:
     return activation
 
 
-def embed(folded: Folded, toks: Int[Tensor, "batch pos"], position: int | slice) -> Tensor:
-    return folded.W_E[toks] + torch.as_tensor(folded.W_pos)[position]
+def embed(folded: Folded, toks: Int[Tensor, "*at"], positions: slice | Tensor) -> Tensor:
+    return folded.W_E[toks] + torch.as_tensor(folded.W_pos)[positions]
 
 
 def block_step(
     layer: Layer,
-    resid: Float[Tensor, "_batch new d_model"],
+    resid: Float[Tensor, "... new d_model"],
     hidden: Bool[Tensor, "_batch 1 new key"],
     past: Past | None = None,
     hook: Hook = _unhooked,
-) -> tuple[Float[Tensor, "_batch new d_model"], Past]:
+) -> tuple[Float[Tensor, "... new d_model"], Past]:
     """The stream after the block at the new positions, and their keys and values.
 
-    The keys are those of `past` and then the new ones. Batch axes of size 1 broadcast.
+    The keys are those of `past` and then the new ones. Leading axes broadcast, so work that
+    copies of an input have in common is done once.
     """
     resid = hook("hook_resid_pre", resid)
-    qkv = layer.qkv(resid).unflatten(-1, (3, len(layer.W_O), -1)).unbind(2)
+    qkv = layer.qkv(resid).unflatten(-1, (3, len(layer.W_O), -1)).unbind(-3)
     q, k, v = (hook(f"attn.hook_{side}", x) for side, x in zip("qkv", qkv, strict=True))
-    keys, values = k, v
+    lead = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v, *(past or ()))))
+
+    def batched(x: Tensor) -> Tensor:
+        return x.expand(*lead, *x.shape[-3:]).flatten(0, -4)
+
+    keys, values = batched(k), batched(v)
     if past is not None:
-        batch = (max(len(q), len(past[0])), -1, -1, -1)
-        q = q.expand(batch)
         keys, values = (
-            torch.cat([old.expand(batch), new.expand(batch)], dim=1)
-            for old, new in zip(past, (k, v), strict=True)
+            torch.cat([batched(past[0]), keys], 1),
+            torch.cat([batched(past[1]), values], 1),
         )
-    heads_first = (x.transpose(1, 2) for x in (q, keys, values))
-    z = F.scaled_dot_product_attention(*heads_first, ~hidden, scale=1 / layer.attention_scale)
-    z = hook("attn.hook_z", z.transpose(1, 2))
-    out = resid + hook("hook_attn_out", F.linear(z.flatten(2), layer.W_O.flatten(0, 1).T, layer.b_O))
+    heads_first = (x.transpose(1, 2) for x in (batched(q), keys, values))
+    visible = ~hidden if len(hidden) == 1 else batched(~hidden)
+    z = F.scaled_dot_product_attention(*heads_first, visible, scale=1 / layer.attention_scale)
+    z = hook("attn.hook_z", z.transpose(1, 2).unflatten(0, lead))
+    written = F.linear(z.flatten(-2), layer.W_O.flatten(0, 1).T, layer.b_O)
+    out = resid + hook("hook_attn_out", written)
     if layer.mlp is not None:
         out = out + hook("hook_mlp_out", layer.mlp(resid if layer.parallel else out))
     return hook("hook_resid_post", out), (k, v)
 
 
 def fast_view(model: Model, toks: Int[Tensor, "batch pos"]) -> Folded | None:
-    """Folded weights, if stepping through them gives the model's own logits on these inputs."""
+    """Folded weights, if stepping through them gives the model's own logits on a few inputs."""
     if hooked_sites(model):
         return None
     try:
@@ -81,6 +87,7 @@ def fast_view(model: Model, toks: Int[Tensor, "batch pos"]) -> Folded | None:
         return None
     if folded.W_pos is None or folded.path_obstacle or folded.score_obstacle:
         return None
+    toks = toks[:4]
     resid = embed(folded, toks, slice(toks.shape[1]))
     for index, layer in enumerate(folded.layers):
         resid, _ = block_step(layer, resid, hidden_keys(folded.masks, index, toks, folded.causal))

@@ -88,9 +88,13 @@ class Trace:
     def _biases(self) -> tuple[list[Tensor], list[Tensor]]:
         """What biases alone put in the stream before each layer, and in each layer's z."""
         streams, zs = [self.folded.W_E.new_zeros(1, 1, self.folded.W_E.shape[1])], []
-        for layer, pattern, scale in zip(self.folded.layers, self.patterns, self.scales, strict=False):
+        for layer, pattern, scale in zip(
+            self.folded.layers, self.patterns, self.scales, strict=False
+        ):
             v = (streams[-1] @ layer.v.W.movedim(1, 0).flatten(1)) / scale + layer.v.b.flatten()
-            zs.append((pattern @ v.unflatten(2, (len(layer.W_O), -1)).transpose(1, 2)).transpose(1, 2))
+            zs.append(
+                (pattern @ v.unflatten(2, (len(layer.W_O), -1)).transpose(1, 2)).transpose(1, 2)
+            )
             streams.append(zs[-1].flatten(2) @ layer.W_O.flatten(0, 1) + (streams[-1] + layer.b_O))
         return streams, zs
 
@@ -111,7 +115,9 @@ class Trace:
         scaled = values.flatten(2) / self.scales[head.layer]
         return (self.patterns[head.layer][:, head.unit] @ scaled).view_as(values)
 
-    def _head_totals(self, layer: int, direction: Direction) -> Float[Tensor, "batch pos head column"]:
+    def _head_totals(
+        self, layer: int, direction: Direction
+    ) -> Float[Tensor, "batch pos head column"]:
         """For each head of a layer, the sum of all paths that end in it."""
         through = self.folded.layers[layer].W_O @ direction
         return torch.einsum("bphd,hdc->bphc", self._unbiased_z[layer], through)
@@ -127,7 +133,9 @@ class Trace:
         suffixes = {path[start:] for path in paths for start in range(len(path))}
         rest = len(paths)
 
-        def arriving(below: int, direction: Direction, suffix: Path) -> Iterator[tuple[list[int], Tensor]]:
+        def arriving(
+            below: int, direction: Direction, suffix: Path
+        ) -> Iterator[tuple[list[int], Tensor]]:
             left_out = []
             for source, stream in self._sources_under(below):
                 value = (stream @ direction)[:, :, None]
@@ -141,7 +149,9 @@ class Trace:
                     if (longer := (head := Node(layer, unit), *suffix)) not in suffixes:
                         closed.append(unit)
                         continue
-                    where, values = zip(*arriving(layer, self._pull_back(head, direction), longer), strict=True)
+                    where, values = zip(
+                        *arriving(layer, self._pull_back(head, direction), longer), strict=True
+                    )
                     together = values[0] if len(values) == 1 else torch.cat(values, 2)
                     yield [*itertools.chain(*where)], self._carry(head, together)
                 if closed:
@@ -158,7 +168,11 @@ class Trace:
         return terms
 
     def strongest_paths(
-        self, direction: Direction, weigh: Callable[[Tensor], Tensor], top_k: int, max_length: int | None
+        self,
+        direction: Direction,
+        weigh: Callable[[Tensor], Tensor],
+        top_k: int,
+        max_length: int | None,
     ) -> list[Path]:
         """Best first: open the head whose paths weigh most together, until `top_k` are whole.
 

@@ -74,7 +74,10 @@ class Architecture:
         for layer in range(self.n_layers):
             shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
         shapes |= {f"ln_final.{part}": (width,) for part in norm}
-        return shapes | {"unembed.W_U": (width, self.d_vocab_out), "unembed.b_U": (self.d_vocab_out,)}
+        return shapes | {
+            "unembed.W_U": (width, self.d_vocab_out),
+            "unembed.b_U": (self.d_vocab_out,),
+        }
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], **given: Any) -> "Architecture":

@@ -1,5 +1,6 @@
 """The checkpoint format: safetensors weights, with a JSON header under the key `interp`."""
 
+import copy
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -73,6 +74,18 @@ def rebuild(header: Header, weights: Mapping[str, Tensor]) -> Model:
     return model
 
 
+def in_float64(model: Model) -> Model:
+    """A copy in double precision, with the user's hooks, for settling what rounding leaves open."""
+    if isinstance(model, PairModel):
+        return copy.deepcopy(model).double()
+    header, weights = describe(model)
+    precise = rebuild(header, {name: weight.double() for name, weight in weights.items()})
+    for name, point in model.hook_dict.items():
+        if point._forward_hooks:
+            precise.hook_dict[name]._forward_hooks.update(point._forward_hooks)
+    return precise
+
+
 def write_tensors(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> Path:
     packed = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
     metadata = {"interp": json.dumps({"format": FORMAT_VERSION} | header)}
@@ -112,10 +125,10 @@ def save_model(model: Model, path: PathLike) -> Path:
         )
     try:
         header, weights = describe(model)
-        copy = rebuild(header, weights)
+        loaded = rebuild(header, weights)
     except (CheckpointError, InputError) as error:
         raise CheckpointError(f"This model cannot be saved: {error}") from error
-    if not isinstance(model, PairModel) and not same_predictions(model, copy):
+    if not isinstance(model, PairModel) and not same_predictions(model, loaded):
         raise CheckpointError(
             "This model cannot be saved: it has a feature that the format does not record, "
             "such as gated MLPs, soft caps or its own attention scale."

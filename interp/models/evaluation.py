@@ -50,7 +50,9 @@ class Evaluation(Result):
     """Accuracy with its interval for each position, or each lookahead and random graphs."""
 
     def __getitem__(self, group: int | str) -> float:
-        return float(self.groups["accuracy"].iloc[find_label(self.by, group, [*self.groups[self.by]])])
+        return float(
+            self.groups["accuracy"].iloc[find_label(self.by, group, [*self.groups[self.by]])]
+        )
 
     def summary(self) -> str:
         return (

@@ -34,7 +34,9 @@ def pose(model: Model, question: Question | str | Tensor) -> Posed:
         raise InputError("This model does not answer search questions. Try 'propagator'.")
     toks = as_tokens(model, question)
     if not isinstance(question, Question):
-        question = Question.parse(question) if isinstance(question, str) else Question.from_tokens(toks)
+        question = (
+            Question.parse(question) if isinstance(question, str) else Question.from_tokens(toks)
+        )
     by_id = {token: name for name, token in question.ids(size_of(toks.shape[1])).items()}
     return Posed(question, toks, [by_id[token] for token in sorted(by_id)], sorted(by_id))
 

@@ -103,7 +103,9 @@ def as_tokens(model: Model, inputs: Any) -> Int[Tensor, "batch pos"]:
 
 def hooked_sites(model: Model) -> list[str]:
     """Where the user has forward hooks on the model."""
-    return [getattr(m, "name", None) or name for name, m in model.named_modules() if m._forward_hooks]
+    return [
+        getattr(m, "name", None) or name for name, m in model.named_modules() if m._forward_hooks
+    ]
 
 
 @contextmanager

@@ -54,7 +54,9 @@ def run_task(
             answers = task.answers(chunk := toks[first : first + step])
             found.append(answers._replace(rows=answers.rows + first))
             if len(answers.rows):
-                logits.append(require_numbers(answer_logits(model, chunk.to(device), answers)).cpu())
+                logits.append(
+                    require_numbers(answer_logits(model, chunk.to(device), answers)).cpu()
+                )
     together = Answers(*map(torch.cat, zip(*found, strict=True)))
     return together, torch.cat(logits) if logits else together.valid.float()
 

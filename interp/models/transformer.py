@@ -152,7 +152,9 @@ def attention_scale(model: Model, layer: int) -> float:
     if not _is_bridge(model):
         return float(attention.attn_scale)
     inner = attention.original_component
-    return float(getattr(inner, "scale", None) or 1 / getattr(inner, "scaling", model.cfg.d_head**-0.5))
+    return float(
+        getattr(inner, "scale", None) or 1 / getattr(inner, "scaling", model.cfg.d_head**-0.5)
+    )
 
 
 def rotate(

@@ -76,13 +76,24 @@ class Task(ABC):
 
     def answers(self, toks: Int[Tensor, "batch pos"]) -> Answers:
         """All right answers. Override this where a position can have more than one."""
+        return self._labelled(toks, 0)
+
+    def final_answers(self, toks: Int[Tensor, "batch pos"]) -> Answers:
+        """The answers at the last position, in the rows where it counts."""
+        if type(self).answers is Task.answers:
+            return self._labelled(toks, toks.shape[1] - 1)
+        answers = self.answers(toks)
+        return Answers(*(part[answers.positions == toks.shape[1] - 1] for part in answers))
+
+    def _labelled(self, toks: Int[Tensor, "batch pos"], first: int) -> Answers:
         labels, counts = self.label(toks), self.counts(toks)
         if not labels.shape == counts.shape == toks.shape:
             raise InputError(
                 f"{self.name}.label and .counts must give one entry per token, "
                 f"{list(toks.shape)}, but gave {list(labels.shape)} and {list(counts.shape)}."
             )
-        rows, positions = counts.nonzero(as_tuple=True)
+        rows, positions = counts[:, first:].nonzero(as_tuple=True)
+        positions = positions + first
         labels = labels[rows, positions, None]
         valid = labels == torch.arange(len(self.outputs), device=toks.device)
         if int(valid.count_nonzero()) != len(labels):
@@ -112,6 +123,10 @@ class Task(ABC):
     def identity(self, toks: Int[Tensor, " pos"]) -> Hashable:
         """A key shared by inputs that should be reported as one."""
         return tuple(toks.tolist())
+
+    def mistake(self, toks: Int[Tensor, " pos"], expected: int, predicted: int) -> str:
+        """The name under which like failures are grouped."""
+        return f"{self.outputs[predicted]} for {self.outputs[expected]}"
 
     def check(self, toks: Int[Tensor, "batch pos"]) -> None:
         """Refuse inputs that are not this task's."""

@@ -90,7 +90,9 @@ class PairRecipe(Recipe):
         counts, order = find_slots(toks).present.sum(1).sort(descending=True, stable=True)
         first = 0
         while first < len(toks):
-            rows = chunk_rows(int(counts[first]) ** 2 * self.config.d_state * min(4, len(model.blocks)))
+            rows = chunk_rows(
+                int(counts[first]) ** 2 * self.config.d_state * min(4, len(model.blocks))
+            )
             chunk = toks[order[first : first + rows]]
             first += rows
             answers = task.answers(chunk)

@@ -70,7 +70,9 @@ class Recipe(ABC):
 
     def settings(self) -> dict[str, Any]:
         """The recipe as plain data, for the training record."""
-        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        return {
+            field.name: _plain(getattr(self, field.name)) for field in fields(self) if field.repr
+        }
 
 
 def _plain(value: Any) -> Any:

@@ -19,6 +19,7 @@ _PROPAGATOR = PairRecipe(
     sizes=((13, 0.6), (49, 0.4)),
     steps=1800,
     checks=((400, 0.97), (1800, 0.998)),
+    attempts=20,
 )
 
 _OR_JOIN = PairRecipe(

@@ -19,7 +19,9 @@ class _Draft:
         self.edges: list[Edge] = list(question.edges)
         self.start, self.goal, self.rng = question.current, question.goal, rng
         self.vertices = list(question.vertices)
-        self.unused = rng.sample(unused := sorted({*range(1, size + 1)} - {*self.vertices}), len(unused))
+        self.unused = rng.sample(
+            unused := sorted({*range(1, size + 1)} - {*self.vertices}), len(unused)
+        )
 
     def _take_edge(self) -> Edge:
         return self.edges.pop(self.rng.randrange(len(self.edges)))

@@ -75,7 +75,11 @@ def _write(
     at = len(row) - 3 * len(edges) - 4 - len(walked)
     row[:at] = size + PAD
     for edge in order:
-        row[at], row[at + 1], row[at + 2] = size + EDGE, names[edges[edge, 0]], names[edges[edge, 1]]
+        row[at], row[at + 1], row[at + 2] = (
+            size + EDGE,
+            names[edges[edge, 0]],
+            names[edges[edge, 1]],
+        )
         at += 3
     row[at], row[at + 1], row[at + 2] = size + QUERY, names[walked[0]], names[goal]
     row[at + 3] = size + PATH

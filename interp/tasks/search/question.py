@@ -140,8 +140,8 @@ class Question:
         return cls(edges.tolist(), start, goal, path)
 
     @classmethod
-    def parse(cls, text: str) -> "Question":
-        """Read token text, with or without padding and the spaces around markers."""
+    def parse(cls, text: str, start: Hashable = None, goal: Hashable = None) -> "Question":
+        """Read token text, with or without padding. `start` and `goal` override its own."""
         edges: list[tuple[int, ...]] = []
         groups: dict[str, list[int]] = {}
         body = re.sub(r"(?i)pad(?:[ \t]*[×x*][ \t]*\d+)?", " ", text)
@@ -159,10 +159,13 @@ class Question:
                     f"Line {line}: cannot read {' '.join(match[0][:40].split())!r}. Expected edges "
                     "'E u v', then 'Q start goal', then 'P start …', with numbers as names."
                 )
-        if "Q" not in groups:
+        if "Q" not in groups and None in (start, goal):
             raise InputError("The question has no 'Q start goal'.")
-        start, goal = groups["Q"]
-        return cls(edges, start, goal, groups.get("P", ()))
+        path = groups.get("P", ()) if start is None else ()
+        start, goal = (
+            groups["Q"][i] if end is None else end for i, end in enumerate((start, goal))
+        )
+        return cls(edges, start, goal, path)
 
     def renamed(self, names: Mapping[Any, Hashable] | None = None, seed: int = 0) -> "Question":
         """Under new names: those given, or else a random injection into 1 to `size`."""

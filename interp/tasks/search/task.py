@@ -16,7 +16,7 @@ from interp.tasks.base import Answers, Task
 from interp.tasks.search import layout
 from interp.tasks.search.edits import edit_graph, simpler_graphs
 from interp.tasks.search.generator import KINDS, generate
-from interp.tasks.search.oracle import solve
+from interp.tasks.search.oracle import read_row, solve
 from interp.tasks.search.question import Question
 
 
@@ -131,11 +131,18 @@ class SearchTask(Task):
         self, toks: Int[Tensor, "batch pos"], generator: torch.Generator
     ) -> Int[Tensor, "batch pos"]:
         rng = random.Random(_seed(generator))
-        edited = (edit_graph(Question.from_tokens(t), self.vertices, rng, self.cycles) for t in toks)
+        edited = (
+            edit_graph(Question.from_tokens(t), self.vertices, rng, self.cycles) for t in toks
+        )
         return torch.cat([self.encode(question) for question in edited])
 
     def simplify(self, toks: Int[Tensor, " pos"]) -> Iterator[Int[Tensor, " _"]]:
         return (self.encode(q)[0] for q in simpler_graphs(Question.from_tokens(toks), self.cycles))
+
+    def mistake(self, toks: Int[Tensor, " pos"], expected: int, predicted: int) -> str:
+        edges, _ = read_row(toks.contiguous().numpy(), self.vertices)
+        what = "a wrong child" if [int(toks[-1]), predicted] in edges.tolist() else "not a child"
+        return f"{what}, at lookahead {int(solve(toks[None]).lookahead)}"
 
     def identity(self, toks: Int[Tensor, " pos"]) -> Hashable:
         """A hash of the graph's shape, the same under any names and edge order."""

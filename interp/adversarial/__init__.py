@@ -1,0 +1,1 @@
+"""Where a model breaks: search, shrinking, explanation, exhaustive verification and hardening."""

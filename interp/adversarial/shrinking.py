@@ -1,0 +1,52 @@
+"""`shrink`: a failure with nothing left to take away."""
+
+import itertools
+from typing import Any
+
+from interp.adversarial.failures import Failure, judge_each, without_tail
+from interp.adversarial.goals import Goal
+from interp.errors import InputError
+from interp.models.evaluation import task_inputs
+from interp.models.running import task_for
+from interp.models.transformer import Model
+from interp.tasks.base import Task
+
+BATCH = 24
+
+
+def as_failure(model: Model, task: Task, failure: Any) -> Failure:
+    """A failure, or any input, judged afresh on this model."""
+    goal = failure.goal if isinstance(failure, Failure) else Goal()
+    if len(toks := task_inputs(model, task, failure)) != 1:
+        raise InputError(f"Expected one failure or one input, got {len(toks)}.")
+    (judged,) = judge_each(model, task, goal, [toks[0]])
+    if judged.margin > 0:
+        raise InputError(f"The model does not fail on {judged.text}.")
+    return judged
+
+
+def shrink(model: Model, task: Task | str | None, failure: Any) -> Failure:
+    """Simplify a failure until none of the task's simplifications still meets the search's goal.
+
+    >>> import interp
+    >>> model = interp.load_model("first-unique")
+    >>> worst = interp.find_adversarial(model, budget=3000)[0]
+    >>> len(shrink(model, "first-unique", worst).text) < len(worst.text)
+    True
+    """
+    task = task_for(model, task)
+    best = as_failure(model, task, failure)
+    while simpler := _simpler_failure(model, task, best):
+        best = simpler
+    return best
+
+
+def _simpler_failure(model: Model, task: Task, failure: Failure) -> Failure | None:
+    toks, goal = failure.toks[0], failure.goal
+    short = without_tail(model, task, goal, toks, failure.position)
+    steps = itertools.chain([short] * (len(short) < len(toks)), task.simplify(toks))
+    candidates = (candidate for candidate in steps if goal.allows(candidate[None]))
+    while batch := list(itertools.islice(candidates, BATCH)):
+        if failing := [call for call in judge_each(model, task, goal, batch) if call.margin <= 0]:
+            return min(failing, key=lambda call: (call.toks.numel(), call.margin))
+    return None

@@ -1,0 +1,1 @@
+"""Interventions: replace part of a run with part of another, and measure what changes."""

@@ -1,0 +1,131 @@
+"""`find_circuit`: few edges that keep most of the behaviour."""
+
+import random
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from interp.circuits.patching.edges import Chunk, edge_slopes, measure_sets, wired_chunks
+from interp.circuits.patching.metrics import ON_ANSWERS, Metric, make_metric
+from interp.circuits.patching.wiring import Wiring
+from interp.errors import InputError, require_count, unknown
+from interp.limits import require_memory
+from interp.models.running import as_tokens, inspecting, task_for
+from interp.models.transformer import Model
+from interp.results import Result
+from interp.tasks.base import Task
+
+EXACT_UP_TO = 100
+"""With more edges than this left, they are ranked by gradient and dropped a tenth at a time."""
+RANDOM_CIRCUITS, CURVE_POINTS = 5, 24
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Circuit(Result):
+    edges: dict[str, float]
+    """The edges kept, each with the share of the behaviour that the circuit loses without it."""
+    of: int
+    metric: str
+    faithfulness: float
+    """On held-out inputs: 1 is the whole model, and 0 is every edge resampled."""
+    random_faithfulness: float
+    curve: pd.DataFrame
+    """Held-out faithfulness by number of edges, for the circuits found and for random ones."""
+
+    def summary(self) -> str:
+        return (
+            f"{len(self.edges)} of {self.of} edges keep {self.faithfulness:.1%} of the "
+            f"{self.metric} on held-out inputs. As many random edges keep "
+            f"{self.random_faithfulness:.1%}."
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.edges.items(), columns=["edge", "lost without it"])
+
+    def measures(self) -> dict[str, float]:
+        return {"edges": len(self.edges)}
+
+
+def find_circuit(
+    model: Model,
+    task: Task | str | None = None,
+    *,
+    keep: float = 0.95,
+    metric: str = "accuracy",
+    size: int = 128,
+    seed: int = 0,
+) -> Circuit:
+    """Drop the least needed edge again and again, and return the smallest set that keeps `keep`.
+
+    A dropped edge carries what it would for another random input. The search is greedy, on `size`
+    inputs, so a smaller circuit may exist. Every figure returned is from `size` other inputs.
+    """
+    task = task_for(model, task)
+    require_count("size", size)
+    if not 0 < keep <= 1:
+        raise InputError(f"keep is a share, above 0 and at most 1; got {keep}.")
+    if metric not in ON_ANSWERS:
+        raise unknown("metric", metric, ON_ANSWERS)
+    clean, corrupt, held, other = as_tokens(model, task.sample(4 * size, seed)).split(size)
+    wiring = Wiring(model, clean)
+    need = 24 * len(wiring.writers) * clean.numel() * wiring.folded.W_E.shape[1]
+    require_memory("The search", need, "Pass a smaller size.")
+    everything = list(wiring.edges)
+
+    def shares(base: Tensor, donor: Tensor, circuits: list[list[str]]) -> list[float]:
+        sets = [[*{*everything} - {*kept}] for kept in ([], everything, *circuits)]
+        chunks = wired_chunks(
+            wiring, base, donor, make_metric(model, base, metric=metric, task=task)
+        )
+        none, whole, *rest = torch.stack([measure_sets(c, sets) for c in chunks]).sum(0).tolist()
+        if whole == none:
+            raise InputError(
+                f"The model's {metric} does not depend on its input: no circuit exists."
+            )
+        return [(value - none) / (whole - none) for value in rest]
+
+    with inspecting(model):
+        loss = make_metric(model, clean, metric="loss", task=task)
+        order = _by_need(list(wired_chunks(wiring, clean, corrupt, loss)), everything, loss)
+        grid = torch.linspace(0, len(order), CURVE_POINTS).round().long().unique().tolist()
+        sizes = grid
+        while True:  # A coarse pass, and then finer ones below the first size that is enough.
+            found = shares(clean, corrupt, [order[:n] for n in sizes])
+            at = next((i for i, x in enumerate(found) if x >= keep), len(sizes) - 1)
+            if at == 0 or sizes[at] - sizes[at - 1] == 1:
+                break
+            sizes = torch.linspace(sizes[at - 1], sizes[at], 9).round().long().unique().tolist()
+        kept, grid, rng = order[: sizes[at]], sorted({*grid, sizes[at]}), random.Random(seed)
+        curve = pd.DataFrame(
+            {"edges": grid, "found": shares(held, other, [order[:n] for n in grid])}
+        )
+        drawn = shares(
+            held, other, [rng.sample(order, n) for n in grid for _ in range(RANDOM_CIRCUITS)]
+        )
+        curve["random"] = torch.tensor(drawn).view(len(grid), -1).mean(1).tolist()
+        without = shares(held, other, [[e for e in kept if e != edge] for edge in kept])
+    ours, chance = curve.set_index("edges").loc[len(kept)].tolist()
+    needs = sorted(zip(kept, without, strict=True), key=lambda pair: pair[1])
+    return Circuit({e: ours - x for e, x in needs}, len(order), metric, ours, chance, curve)
+
+
+def _by_need(chunks: list[Chunk], edges: list[str], loss: Metric) -> list[str]:
+    """All edges, with the last to be dropped first."""
+    left, dropped = list(edges), list[str]()
+    while left:
+        if len(edges) <= EXACT_UP_TO:
+            costs = sum(
+                measure_sets(chunk, [[*dropped, edge] for edge in left]) for chunk in chunks
+            )
+            cost, count = dict(zip(left, torch.as_tensor(costs).tolist(), strict=True)), 1
+        else:
+            costs = sum(edge_slopes(chunk, dropped, loss).abs() for chunk in chunks)
+            cost, count = (
+                dict(zip(edges, torch.as_tensor(costs).tolist(), strict=True)),
+                1 + len(left) // 10,
+            )
+        left.sort(key=cost.__getitem__)
+        left, dropped = left[count:], dropped + left[:count]
+    return dropped[::-1]

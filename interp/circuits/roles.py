@@ -1,0 +1,182 @@
+"""`head_roles`: what each head does, as statements that carry their evidence."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from interp.circuits.attention import attention_patterns
+from interp.circuits.folded import Folded, fold
+from interp.circuits.ov import full_ov_circuits
+from interp.circuits.patching.activations import mean_activations
+from interp.circuits.paths import Node, heads_of, label_of
+from interp.models.masks import hidden_keys
+from interp.models.running import as_tokens, editing, inspecting, rows_per_chunk, task_for
+from interp.models.scoring import answer_margin, run_task
+from interp.models.transformer import Model
+from interp.results import Labelled, Result, find_label
+from interp.tasks.base import Task
+
+HABITS = ("duplicate-token", "previous-token", "early-token", "self-attending")
+EXCESS = 0.25
+"""A habit takes at least this share of the attention that an even spread would put elsewhere."""
+STRONG = 0.25
+"""Copying or suppressing moves a logit by at least this share of the largest such move."""
+
+
+class Role(NamedTuple):
+    head: str
+    role: str
+    tokens: tuple[str, ...]
+    score: float
+    """For a habit, the excess attention. Otherwise the change in the token's own logit."""
+    ablated: float
+    """The change in accuracy when the head is replaced by its mean.
+
+    For a habit, the head is replaced where these tokens are the query. Otherwise it is replaced
+    everywhere, and accuracy is taken where these tokens are the answer.
+    """
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class HeadRoles(Result):
+    statements: tuple[Role, ...]
+    scores: Labelled
+    """`[role, head, token]`, for every combination."""
+
+    def __getitem__(self, head: str) -> list[Role]:
+        heads = self.scores.axes["head"]
+        return [x for x in self.statements if x.head == heads[find_label("head", head, heads)]]
+
+    def tokens(self, role: str) -> dict[str, tuple[str, ...]]:
+        """The heads that have a role, each with the tokens that it has it for."""
+        find_label("role", role, self.scores.axes["role"])
+        return {x.head: x.tokens for x in self.statements if x.role == role}
+
+    def summary(self) -> str:
+        return "Head roles. `ablated` is the change in accuracy without the head, for those tokens."
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [x._asdict() | {"tokens": " ".join(x.tokens)} for x in self.statements]
+        return pd.DataFrame(rows, columns=list(Role._fields))
+
+    def preview(self) -> pd.DataFrame:
+        return self.to_frame().head(40)
+
+    def measures(self) -> dict[str, float]:
+        """For each habit, the mean over tokens of the best head's score."""
+        best = {habit: self.scores[habit].nan_to_num(-torch.inf).amax(0) for habit in HABITS}
+        return {habit: float(x[x.isfinite()].mean()) for habit, x in best.items()}
+
+
+def head_roles(
+    model: Model, task: Task | str | None = None, *, size: int = 1000, seed: int = 42
+) -> HeadRoles:
+    """Measure each head's attention habits and its effect on the logits, token by token.
+
+    >>> import interp
+    >>> roles = head_roles(interp.load_model("first-unique"), size=200)
+    >>> "".join(sorted(token for some in roles.tokens("serves").values() for token in some))
+    'abcdefghij'
+
+    `copying` and `suppressing` come from the diagonal of the head's OV circuit. A token is served
+    by the head in which its strongest OV circuit, of one head or two, ends.
+    """
+    task = task_for(model, task)
+    folded, toks = fold(model), as_tokens(model, task.sample(size, seed))
+    heads, scores = heads_of(folded), _habits(model, folded, task, toks)
+    holds = {habit: score >= EXCESS for habit, score in scores.items()}
+    if list(task.outputs) == list(task.vocab) and not folded.path_obstacle:
+        own, strongest = _diagonals(model, heads, toks)
+        free = torch.isin(torch.arange(len(task.vocab)), toks[:, len(task.prefix) :].cpu().unique())
+        strong = free & (own.abs() >= STRONG * own[:, free].abs().max())
+        scores |= {"copying": own, "suppressing": own, "serves": strongest}
+        holds |= {"copying": strong & (own > 0), "suppressing": strong & (own < 0)}
+        holds["serves"] = free & (strongest.abs() == strongest.abs().amax(0))
+    means = mean_activations(model, toks, [_z(head) for head in heads[:: folded.n_heads]])
+    answers, logits = run_task(model, task, toks)
+    before = answer_margin(logits, answers.valid) > 0
+
+    def change(head: Node, queries: Bool[Tensor, " token"]) -> Tensor:
+        return (
+            _right_without(model, task, toks, head, means[_z(head)], queries).float()
+            - before.float()
+        )
+
+    statements = []
+    for index, head in enumerate(heads):
+        without = None
+        for role, chosen in ((role, x[index]) for role, x in holds.items() if x[index].any()):
+            if role in HABITS:
+                ablated = change(head, chosen)
+            else:
+                without = change(head, chosen | True) if without is None else without
+                ablated = without[answers.valid[:, chosen].any(1)]
+            tokens = tuple(task.vocab[token] for token in chosen.nonzero()[:, 0].tolist())
+            score = float(scores[role][index, chosen].mean())
+            statements.append(Role(str(head), role, tokens, score, float(ablated.mean())))
+    axes: dict[str, Any] = {"role": list(scores), "head": [*map(str, heads)], "token": task.vocab}
+    return HeadRoles(tuple(statements), Labelled("Role", torch.stack([*scores.values()]), axes))
+
+
+def _z(head: Node) -> str:
+    return f"blocks.{head.layer}.attn.hook_z"
+
+
+def _habits(
+    model: Model, folded: Folded, task: Task, toks: Int[Tensor, "batch pos"]
+) -> dict[str, Float[Tensor, "head token"]]:
+    """(attention − even share) / (1 − even share), where there is both such a key and another."""
+    key = torch.arange(toks.shape[1], device=toks.device)
+    query, skip, heads = key[:, None], len(task.prefix), heads_of(folded)
+    sums = torch.zeros(len(HABITS), 3, len(heads), len(task.vocab), device=toks.device)
+    for chunk in toks.split(rows_per_chunk(model, toks)):
+        patterns = attention_patterns(model, chunk).values.float()
+        same, which = chunk[:, :, None] == chunk[:, None, :], chunk.flatten()
+        early = (key >= skip) & (key - skip < (query - skip) // 3 * folded.causal)
+        kinds = (same & (key != query), key == query - 1, early & ~same, key == query)
+        for layer in range(len(folded.layers)):
+            seen = ~hidden_keys(folded.masks, layer, chunk, folded.causal)[:, 0].expand_as(same)
+            units = slice(layer * folded.n_heads, (layer + 1) * folded.n_heads)
+            for kind, total in zip(kinds, sums, strict=True):
+                even = (kind & seen).sum(-1) / seen.sum(-1)
+                parts = torch.broadcast_tensors((patterns[units] * kind).sum(-1), even, even**0)
+                counted = torch.stack(parts) * ((even > 0) & (even < 1))
+                total[:, units].index_add_(2, which, counted.flatten(2))
+    mass, even, count = sums.cpu().unbind(1)
+    return dict(zip(HABITS, (mass - even) / (count - even), strict=True))
+
+
+def _diagonals(model: Model, heads: list[Node], toks: Tensor) -> tuple[Tensor, Tensor]:
+    """What a token does to its own logit through each head: alone, and by the strongest path."""
+    circuits, own, strongest = full_ov_circuits(model, toks), [], []
+    for head in heads:
+        paths = [(head,), *((first, head) for first in heads if first.layer < head.layer)]
+        factors = [circuits.factored(label_of(path)) for path in paths]
+        diagonals = torch.stack(
+            [(m.A * (m.B - m.B.mean(1, keepdim=True)).T).sum(1) for m in factors]
+        )
+        own.append(diagonals[0])
+        strongest.append(diagonals.gather(0, diagonals.abs().argmax(0, keepdim=True))[0])
+    return torch.stack(own).float().cpu(), torch.stack(strongest).float().cpu()
+
+
+def _right_without(
+    model: Model,
+    task: Task,
+    toks: Tensor,
+    head: Node,
+    mean: Tensor,
+    queries: Bool[Tensor, " token"],
+) -> Bool[Tensor, " answer"]:
+    right, unit = [], torch.arange(mean.shape[1], device=toks.device) == head.unit
+    for chunk in toks.split(rows_per_chunk(model, toks)):
+        where = (queries.to(toks.device)[chunk][..., None] & unit)[..., None]
+        with inspecting(model), editing(model, {_z(head): partial(torch.where, where, mean)}):
+            answers, logits = run_task(model, task, chunk)
+        right.append(answer_margin(logits, answers.valid) > 0)
+    return torch.cat(right)
