@@ -60,3 +60,4 @@ from .training.loop import train as train
 from .viz.attention import show_attention as show_attention
 from .viz.explorer import explore as explore
 from .viz.report import report as report
+from .viz.graph_map import plot_graph as plot_graph

@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.adversarial.failures import is_causal
 from interp.circuits.exactness import tolerance
 from interp.circuits.folded import Folded
-from interp.circuits.step import Past, block_step, embed
+from interp.circuits.step import embed, final_stream, sibling_step
 from interp.limits import chunk_rows
 from interp.models.masks import hidden_keys
 from interp.models.running import flushing_denormals, require_numbers
@@ -21,6 +21,9 @@ from interp.tasks.base import Task
 
 KEPT = 20
 """Failures kept as examples for each length."""
+Pasts = Float[Tensor, "layer 2 head d_head pos parent"]
+"""Keys and values of the positions so far."""
+
 _model_in_use = threading.Lock()
 
 
@@ -55,43 +58,38 @@ class Enumerator:
     def __call__(self, stem: tuple[int, ...], lengths: range) -> dict[int, Tally]:
         """Tally the inputs of these lengths whose letters begin with `stem`."""
         tallies = {length: Tally() for length in lengths}
-        root = torch.tensor([[*self.task.prefix, *stem]], dtype=torch.long)
+        given = [[token] for token in (*self.task.prefix, *stem)]
+        choices = given + [list(self.task.alphabet)] * (lengths[-1] - len(stem))
         with torch.no_grad(), flushing_denormals():
-            pasts = (
-                _steps(self.ours, root)[1] if isinstance(self.ours, Folded) and root.numel() else []
-            )
-            for toks, logits in self._descend(root, pasts, lengths[-1] - len(stem)):
+            for toks, logits in self._descend(torch.empty(1, 0, dtype=torch.long), None, choices):
                 if (length := toks.shape[1] - len(self.task.prefix)) in lengths:
                     tallies[length].add(self._tally(toks, logits))
         return tallies
 
     def _descend(
-        self, parents: Int[Tensor, "parent pos"], pasts: list[Past], levels: int
+        self, parents: Int[Tensor, "parent pos"], pasts: Pasts | None, choices: list[list[int]]
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Depth first, a chunk of parents at a time, so that memory is bounded."""
-        letters = torch.tensor(self.task.alphabet)
-        width = self.ours.W_E.shape[1] if isinstance(self.ours, Folded) else 64
-        step = chunk_rows(4 * width * (len(letters) + parents.shape[1]))
+        letters = torch.tensor(choices[0])
+        width = self.ours.W_E.shape[1] if isinstance(self.ours, Folded) else 16
+        step = chunk_rows(3 * width * (len(letters) + parents.shape[1]))
         for first in range(0, len(parents), step):
-            some = parents[first : first + step]
-            toks = some.new_empty(len(some), len(letters), some.shape[1] + 1)
-            toks[..., :-1], toks[..., -1] = some[:, None], letters
-            known = [(k[first : first + step], v[first : first + step]) for k, v in pasts]
-            logits, new = None, list[Past]()
+            some, logits, longer = parents[first : first + step], None, None
+            toks = some.new_empty(len(letters), len(some), some.shape[1] + 1)
+            toks[..., :-1], toks[..., -1] = some, letters[:, None]
             if isinstance(self.ours, Folded):
-                logits, new = _children(self.ours, some, letters, known)
+                known = None if pasts is None else pasts[..., first : first + step]
+                logits, longer = _children(self.ours, letters, known, len(choices) > 1)
             yield toks.flatten(0, 1), logits
-            if levels > 1:
-                longer = [
-                    _extended(x, known[i] if known else None, len(some)) for i, x in enumerate(new)
-                ]
-                yield from self._descend(toks.flatten(0, 1), longer, levels - 1)
+            if len(choices) > 1:
+                yield from self._descend(toks.flatten(0, 1), longer, choices[1:])
 
     def _margins(self, model: Model | Folded, toks: Tensor, logits: Tensor | None) -> Tensor:
         """Each input's margin, which is infinite where nothing counts."""
         margins = torch.full((len(toks),), torch.inf, dtype=torch.float64)
         if isinstance(model, Folded):
-            logits = _steps(model, toks)[0] if logits is None else logits
+            if logits is None:
+                logits = model.unembed(final_stream(model, toks.to(model.W_E.device))[:, -1])
             rows, _, valid = self.task.final_answers(toks)
             logits = require_numbers(logits).cpu()
             found = answer_margin(logits if len(rows) == len(toks) else logits[rows], valid)
@@ -115,39 +113,20 @@ def near_tie(logits: Tensor) -> float:
     return max(1e-3, tolerance(logits.dtype) * float(logits.abs().max()))
 
 
-def _steps(folded: Folded, toks: Tensor) -> tuple[Float[Tensor, "batch out"], list[Past]]:
-    """The logits at the last position, and every layer's keys and values."""
-    toks = toks.to(folded.W_E.device)
-    resid, pasts = embed(folded, toks, slice(toks.shape[1])), []
-    for index, layer in enumerate(folded.layers):
-        resid, past = block_step(layer, resid, hidden_keys(folded.masks, index, toks, True))
-        pasts.append(past)
-    return folded.unembed(resid[:, -1]), pasts
-
-
 def _children(
-    folded: Folded, parents: Tensor, letters: Tensor, pasts: list[Past]
-) -> tuple[Float[Tensor, "child out"], list[Past]]:
-    """All children of a parent go through as one sequence, in which siblings cannot see each other."""
-    parents, letters = parents.to(folded.W_E.device), letters.to(folded.W_E.device)
-    position = parents.shape[1]
-    resid, new = embed(folded, letters[None], slice(position, position + 1)), []
-    siblings = ~torch.eye(len(letters), dtype=torch.bool, device=letters.device)
+    folded: Folded, letters: Int[Tensor, " letter"], pasts: Pasts | None, keep: bool
+) -> tuple[Float[Tensor, "child out"], Pasts | None]:
+    """The logits after each letter follows each parent and, with `keep`, the children's pasts."""
+    if pasts is None:
+        pasts = folded.W_E.new_empty(len(folded.layers), 2, *folded.layers[0].W_O.shape[:2], 0, 1)
+    *shape, position, parents = pasts.shape
+    letters = letters.to(pasts.device)
+    longer = pasts.new_empty(*shape, position + 1, len(letters), parents * keep)
+    resid = embed(folded, letters[:, None], slice(position, position + 1))
     for index, layer in enumerate(folded.layers):
-        one = torch.cat([parents[:1], letters[None, :1]], 1)
-        row = hidden_keys(folded.masks, index, one, True)[0, 0, -1]
-        hidden = torch.cat([row[:-1].expand(len(letters), -1), siblings | row[-1]], 1)
-        resid, past = block_step(layer, resid, hidden[None, None], pasts[index] if pasts else None)
-        new.append(past)
-    return folded.unembed(resid.expand(len(parents), -1, -1)).flatten(0, 1), new
-
-
-def _extended(new: Past, old: Past | None, parents: int) -> Past:
-    """Each child's keys and values: its parent's, and then its own."""
-    own = [x.expand(parents, -1, -1, -1).flatten(0, 1)[:, None] for x in new]
-    if old is not None:
-        each = len(own[0]) // parents
-        own = [
-            torch.cat([a.repeat_interleave(each, 0), b], 1) for a, b in zip(old, own, strict=True)
-        ]
-    return own[0], own[1]
+        blind = hidden_keys(folded.masks, index, letters.new_zeros(1, position + 1), True)
+        resid, own = sibling_step(layer, resid, pasts[index], not blind[0, 0, -1, -1])
+        if keep:
+            longer[index, ..., :-1, :, :] = pasts[index, ..., None, :]
+            longer[index, ..., -1, :, :] = own
+    return folded.unembed(resid).flatten(0, 1), longer.flatten(-2) if keep else None

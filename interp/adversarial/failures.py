@@ -120,16 +120,10 @@ class Failures(Result, Sequence[Failure]):
     def save(self, path: PathLike) -> Path:
         """Write JSON Lines or CSV. In CSV, text that a spreadsheet would run gets a leading '."""
         frame = self.to_frame().assign(toks=[x.toks[0].tolist() for x in self])
-        if export_format(path) == ".jsonl":
-            return write_atomically(
-                path, frame.to_json(orient="records", lines=True) if self else ""
-            )
+        if (suffix := Path(path).suffix.lower()) not in (".jsonl", ".csv"):
+            raise InputError(f"Failures are saved as .jsonl or .csv, got {str(path)!r}.")
+        if suffix == ".jsonl":
+            return write_atomically(path, frame.to_json(orient="records", lines=True) * bool(self))
         for name in ("text", "expected", "predicted", "kind"):
             frame[name] = frame[name].replace(r"^(\s*[=+\-@]|[\t\r])", r"'\1", regex=True)
         return write_atomically(path, frame.to_csv(index=False))
-
-
-def export_format(path: PathLike) -> str:
-    if (suffix := Path(path).suffix.lower()) not in (".jsonl", ".csv"):
-        raise InputError(f"Failures are saved as .jsonl or .csv, got {str(path)!r}.")
-    return suffix

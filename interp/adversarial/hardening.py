@@ -77,8 +77,7 @@ def harden(
     if sites := hooked_sites(model):
         raise UnsupportedError(f"The copy to be trained would lack the hooks at {sites[0]}.")
     hard, rows = [row for given in failures for row in task_inputs(model, task, given)], []
-    lengths = range(1, task.seq_len - len(task.prefix) + 1) if task.alphabet else ()
-    max_len = sum(len(task.alphabet) ** n <= VERIFIED_INPUTS for n in lengths)
+    max_len = task.longest_within(VERIFIED_INPUTS)
     for done in range(rounds + 1):
         found = find_adversarial(model, task, budget=budget, seed=seed + done)
         row = {"round": done, "accuracy": evaluate(model, task).accuracy, "found": len(found)}

@@ -141,7 +141,7 @@ def _enumerator(model: Model, precise: Model, task: Task, max_len: int) -> Enume
 
 def _levels(task: Task, inputs: int, max_len: int) -> int:
     """How many letters can vary within about this many inputs."""
-    return max(n for n in range(1, max_len + 1) if n == 1 or len(task.alphabet) ** n <= inputs)
+    return min(max_len, task.longest_within(inputs)) or 1
 
 
 def _seconds_per_input(enumerator: Enumerator, max_len: int) -> float:

@@ -22,10 +22,10 @@ from interp.results import Labelled, Result, find_label
 from interp.tasks.base import Task
 
 HABITS = ("duplicate-token", "previous-token", "early-token", "self-attending")
-EXCESS = 0.25
+EXCESS = 0.1
 """A habit takes at least this share of the attention that an even spread would put elsewhere."""
-STRONG = 0.25
-"""Copying or suppressing moves a logit by at least this share of the largest such move."""
+OF_HEAD, OF_MODEL = 0.4, 0.15
+"""Copying or suppressing moves a logit by these shares of the head's and the model's largest."""
 
 
 class Role(NamedTuple):
@@ -93,10 +93,11 @@ def head_roles(
     if list(task.outputs) == list(task.vocab) and not folded.path_obstacle:
         own, strongest = _diagonals(model, heads, toks)
         free = torch.isin(torch.arange(len(task.vocab)), toks[:, len(task.prefix) :].cpu().unique())
-        strong = free & (own.abs() >= STRONG * own[:, free].abs().max())
+        largest = (own * free).abs().amax(1, keepdim=True)
+        strong = free & (own.abs() >= (OF_HEAD * largest).maximum(OF_MODEL * largest.max()))
         scores |= {"copying": own, "suppressing": own, "serves": strongest}
         holds |= {"copying": strong & (own > 0), "suppressing": strong & (own < 0)}
-        holds["serves"] = free & (strongest.abs() == strongest.abs().amax(0))
+        holds["serves"] = free & (strongest == strongest.amax(0))
     means = mean_activations(model, toks, [_z(head) for head in heads[:: folded.n_heads]])
     answers, logits = run_task(model, task, toks)
     before = answer_margin(logits, answers.valid) > 0
@@ -152,7 +153,7 @@ def _habits(
 
 
 def _diagonals(model: Model, heads: list[Node], toks: Tensor) -> tuple[Tensor, Tensor]:
-    """What a token does to its own logit through each head: alone, and by the strongest path."""
+    """What a token does to its own logit through each head: alone, and at most in size."""
     circuits, own, strongest = full_ov_circuits(model, toks), [], []
     for head in heads:
         paths = [(head,), *((first, head) for first in heads if first.layer < head.layer)]
@@ -161,7 +162,7 @@ def _diagonals(model: Model, heads: list[Node], toks: Tensor) -> tuple[Tensor, T
             [(m.A * (m.B - m.B.mean(1, keepdim=True)).T).sum(1) for m in factors]
         )
         own.append(diagonals[0])
-        strongest.append(diagonals.gather(0, diagonals.abs().argmax(0, keepdim=True))[0])
+        strongest.append(diagonals.abs().amax(0))
     return torch.stack(own).float().cpu(), torch.stack(strongest).float().cpu()
 
 

@@ -124,6 +124,11 @@ class Task(ABC):
         """A key shared by inputs that should be reported as one."""
         return tuple(toks.tolist())
 
+    def longest_within(self, inputs: int) -> int:
+        """The greatest length after the prefix that has at most this many inputs; 0 if none has."""
+        lengths = range(1, self.seq_len - len(self.prefix) + 1) if self.alphabet else ()
+        return sum(len(self.alphabet) ** length <= inputs for length in lengths[:64])
+
     def mistake(self, toks: Int[Tensor, " pos"], expected: int, predicted: int) -> str:
         """The name under which like failures are grouped."""
         return f"{self.outputs[predicted]} for {self.outputs[expected]}"

@@ -47,6 +47,9 @@ RECIPES: dict[str, Recipe] = {
     "first-unique": _FIRST_UNIQUE,
     "first-unique-no-self": replace(_FIRST_UNIQUE, masks=(Mask("no-self-attention", layer=0),)),
     "propagator": _PROPAGATOR,
+    "propagator-robust": replace(
+        _PROPAGATOR, damping=0.8, combs=0.1, steps=2400, checks=((400, 0.97), (2400, 0.998))
+    ),
     "or-join": _OR_JOIN,
     "looped-sum": replace(
         _OR_JOIN, config=PairConfig("sum", looped=True), checks=((600, 0.8), (2500, 0.98))

@@ -106,7 +106,7 @@ def size_law(
     return Curves("Accuracy by graph size", pd.DataFrame(rows), "vertices", "accuracy", "model")
 
 
-def margin_law(sizes: Sequence[int] = (16, 32, 64, 128, 256)) -> Curves:
+def margin_law(sizes: Sequence[int] = (16, 32, 64, 128, 256, 512)) -> Curves:
     """The margin that a summed join needs between a true witness and each false one, beside log n.
 
     Every zero that the hand-set layer multiplies is raised to exp(−margin / 2), so a middle vertex

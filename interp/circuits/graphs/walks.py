@@ -139,8 +139,18 @@ class WalkAttribution(Result):
         )
 
     def to_frame(self) -> pd.DataFrame:
-        rows = [(" → ".join(map(str, walk.vertices)), walk.weight) for walk in self.walks]
-        return pd.DataFrame([*rows, ("remainder", self.remainder)], columns=["walk", "weight"])
+        rows = [
+            (" → ".join(map(str, w.vertices)), len(w.vertices) - 1, w.weight) for w in self.walks
+        ]
+        rows.append(("remainder", -1, self.remainder))
+        return pd.DataFrame(rows, columns=["walk", "length", "weight"]).replace(
+            {"length": {-1: None}}
+        )
+
+    def preview(self) -> pd.DataFrame:
+        return self.to_frame().replace(
+            {"walk": r"^(.{25,}?→).{5,}(→.{25,})$"}, {"walk": r"\1 … \2"}, regex=True
+        )
 
 
 def walk_attribution(

@@ -43,7 +43,7 @@ def join_by_middle(model: Model, question: Any, layer: int, u: Hashable, v: Hash
 
 
 class Witness(NamedTuple):
-    """A pair, and the middle vertex that gave most to it. A leaf owes more to the start."""
+    """A pair and its heaviest middle vertex. A leaf is an edge, or owes far more to the start."""
 
     u: Hashable
     v: Hashable
@@ -113,7 +113,9 @@ def witness_tree(model: Model, question: Any, target: Hashable = None) -> Witnes
         terms[:, [u, v]] = 0
         index, middle = divmod(int(terms.argmax()), len(run.names))
         node = Witness(run.names[u], run.names[v], float(value))
-        if (part := float(terms[index, middle])) <= max(0, float(start) * (depth < run.depth)):
+        part, is_root = float(terms[index, middle]), depth == run.depth
+        adjacent = {(node.u, node.v), (node.v, node.u)} & {*run.question.edges}
+        if part <= 0 or (not is_root and (adjacent or part < start / 4)):
             return node
         layer, children = model.blocks[index], []
         for pair, weight, read in zip(
