@@ -59,5 +59,5 @@ from .tasks.search.question import Question as Question
 from .training.loop import train as train
 from .viz.attention import show_attention as show_attention
 from .viz.explorer import explore as explore
-from .viz.report import report as report
 from .viz.graph_map import plot_graph as plot_graph
+from .viz.report import report as report

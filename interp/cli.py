@@ -1,6 +1,7 @@
 """The `interp` command. Each subcommand is a thin call of the API, which is imported on demand."""
 
 import ast
+import inspect
 import runpy
 import sys
 from pathlib import Path
@@ -37,12 +38,15 @@ def _output(help: str) -> Any:
     return Option("--output", "-o", help=help)
 
 
-def _settings(pairs: list[str] | None) -> dict[str, Any]:
+def _settings(pairs: list[str] | None, function: Any) -> dict[str, Any]:
+    """Keyword arguments for `function`, other than its named ones."""
     settings = {}
     for pair in pairs or ():
         name, equals, value = pair.partition("=")
         if not equals:
             raise InputError(f"Expected NAME=VALUE, got {pair!r}.")
+        if name in inspect.signature(function).parameters:
+            raise InputError(f"Unknown setting {name!r}. See --help for the options.")
         try:
             settings[name] = ast.literal_eval(value)
         except (ValueError, SyntaxError):
@@ -60,7 +64,7 @@ def _task(name: str | None, vertices: int | None = None) -> Any:
 
 
 def _load(model: str, task: Any, shape: list[str] | None, device: str) -> Any:
-    return interp.load_model(model, task=task, device=device, **_settings(shape))
+    return interp.load_model(model, task=task, device=device, **_settings(shape, interp.load_model))
 
 
 def _require_suffix(path: Path | None, *suffixes: str) -> None:
@@ -100,7 +104,9 @@ def train(
     """Train a model. The same command resumes an interrupted run."""
     _require_suffix(output, ".safetensors")
     folder = run_dir or Path("runs") / f"{recipe.rpartition(':')[2]}-{seed}"
-    model = interp.train(_task(recipe), seed, device=device, run_dir=folder, **_settings(changes))
+    model = interp.train(
+        _task(recipe), seed, device=device, run_dir=folder, **_settings(changes, interp.train)
+    )
     accuracy = interp.record_of(model).training["validation_accuracy"]
     path = interp.save_model(model, output or folder / "model.safetensors")
     print(f"Validation accuracy {accuracy:.2%}. Wrote {path}")

@@ -21,7 +21,7 @@ from interp.tasks.base import Task
 
 KEPT = 20
 """Failures kept as examples for each length."""
-Pasts = Float[Tensor, "layer 2 head d_head pos parent"]
+Pasts = Float[Tensor, "layer 2 head d_head _pos _parent"]
 """Keys and values of the positions so far."""
 
 _model_in_use = threading.Lock()
@@ -42,7 +42,7 @@ class Tally:
         self.failures += other.failures
         self.near_ties += other.near_ties
         self.smallest_margin = min(self.smallest_margin, other.smallest_margin)
-        self.worst = sorted([*self.worst, *map(tuple, other.worst)])[:KEPT]
+        self.worst = sorted([*self.worst, *((margin, toks) for margin, toks in other.worst)])[:KEPT]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from interp.adversarial.failures import Failure
+from interp.adversarial.failures import Failure, brief
 from interp.adversarial.shrinking import as_failure
 from interp.circuits.attribution import dla_by_path
 from interp.circuits.folded import fold
@@ -35,8 +35,8 @@ class Explanation(Labelled):
     def summary(self) -> str:
         wrong, right = self.values.sum(0).tolist()
         return (
-            f"{self.title}: {wrong:+.3g} on {self.failure.text}, and {right:+.3g} on the nearest "
-            f"input found that is answered correctly, {self.nearest}"
+            f"{self.title}: {wrong:+.3g} on {brief(self.failure.text)}, and {right:+.3g} on the "
+            f"nearest input found that is answered correctly, {brief(self.nearest)}"
         )
 
     def to_frame(self) -> pd.DataFrame:

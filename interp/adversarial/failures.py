@@ -32,6 +32,11 @@ class Failure:
     goal: Goal = field(repr=False)
 
 
+def brief(text: str) -> str:
+    """An input cut down to fit a summary."""
+    return text if len(text) <= 60 else f"{text[:36]} … {text[-20:]}"
+
+
 def failure_at(task: Task, goal: Goal, toks: Tensor, calls: Calls, row: int) -> Failure:
     margin, position, expected, predicted = (x[row].item() for x in calls)
     position, expected, predicted = int(position), int(expected), int(predicted)
@@ -100,18 +105,19 @@ class Failures(Result, Sequence[Failure]):
             worst = self.failures[0]
             return (
                 f"{len(self):,} distinct failures from {self.evaluations:,} evaluations. The worst "
-                f"is {worst.text}: {worst.predicted} for {worst.expected} at position "
+                f"is {brief(worst.text)}: {worst.predicted} for {worst.expected} at position "
                 f"{worst.position}, margin {worst.margin:.3g}."
             )
         near = self.closest
-        call = near and f" The closest call, {near.margin:.3g} logits off, is {near.text}."
+        call = near and f" The closest call, {near.margin:.3g} logits off, is {brief(near.text)}."
         return f"No failure found in {self.evaluations:,} evaluations.{call or ''}"
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame([[getattr(x, name) for name in COLUMNS] for x in self], columns=COLUMNS)
 
     def preview(self) -> pd.DataFrame:
-        return self.groups().head(10)
+        groups = self.groups().head(10)
+        return groups.assign(worst=groups["worst"].map(brief))
 
     def measures(self) -> dict[str, float]:
         worst = self.failures[0] if self.failures else self.closest

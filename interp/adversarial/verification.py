@@ -22,9 +22,8 @@ from interp.circuits.folded import fold
 from interp.circuits.step import fast_view
 from interp.errors import InputError, TooLargeError, UnsupportedError, require_count
 from interp.files import PathLike, write_atomically
-from interp.models.checkpoints import in_float64
 from interp.models.running import as_tokens, hooked_sites, run_cached, task_for
-from interp.models.transformer import Model, masks_of
+from interp.models.transformer import Model, in_float64, masks_of
 from interp.results import Result
 from interp.tasks.base import Task
 
@@ -187,7 +186,7 @@ def _fingerprint(model: Model, task: Task, max_len: int) -> str:
         repr((max_len, task.vocab, masks_of(model), hooked_sites(model))).encode()
     )
     for tensor in (data.toks, data.labels, *model.parameters()):
-        digest.update(tensor.detach().cpu().double().contiguous().numpy())
+        digest.update(tensor.detach().cpu().double().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -162,11 +162,9 @@ def fold(model: Model) -> Folded:
         return weight, bias
 
     def reader(norm: str, place: str, letter: str) -> Reader:
-        found = norm_of(model, norm)
-        if found is not None:
-            found = found._replace(
-                **{k: v.clone() for k, v in found._asdict().items() if isinstance(v, Tensor)}
-            )
+        if (found := norm_of(model, norm)) is not None:
+            gain, bias = (None if x is None else x.clone() for x in (found.weight, found.bias))
+            found = found._replace(weight=gain, bias=bias)
         return Reader(found, *affine(place, letter))
 
     def layer(index: int) -> Layer:

@@ -6,6 +6,7 @@ through heads of rising layer. The empty path is `direct`.
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from interp.circuits.folded import Folded
@@ -54,7 +55,7 @@ def parse_path(folded: Folded, label: str, below: int | None = None) -> Path:
         return ()
     matches = [re.fullmatch(r"(\d+)\.(\d+)", part) for part in text.split("->")]
     path = tuple(Node(int(match[1]), int(match[2])) for match in matches if match)
-    rising = all(a.layer < b.layer for a, b in zip(path, path[1:], strict=False))  # noqa: RUF007
+    rising = all(a.layer < b.layer for a, b in pairwise(path))
     if len(path) < len(matches) or not rising or not set(path) <= set(heads_of(folded, layers)):
         heads = f" or heads from 0.0 to {layers - 1}.{folded.n_heads - 1}" * bool(layers)
         joined = ", joined by '->' in rising layers" * (layers > 1)
@@ -74,9 +75,7 @@ def count_paths(nodes: Sequence[Node], max_length: int | None) -> int:
     by_length = [1] + [0] * len(layers)
     for layer in layers:
         heads = sum(node.layer == layer and node.is_head for node in nodes)
-        by_length[1:] = [
-            n + heads * shorter for shorter, n in zip(by_length, by_length[1:], strict=False)
-        ]  # noqa: RUF007
+        by_length[1:] = [n + heads * shorter for shorter, n in pairwise(by_length)]
         by_length[1] += sum(node.layer == layer for node in nodes) - heads
     return sum(by_length[: None if max_length is None else max_length + 1])
 

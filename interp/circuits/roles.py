@@ -1,7 +1,6 @@
 """`head_roles`: what each head does, as statements that carry their evidence."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -15,7 +14,14 @@ from interp.circuits.ov import full_ov_circuits
 from interp.circuits.patching.activations import mean_activations
 from interp.circuits.paths import Node, heads_of, label_of
 from interp.models.masks import hidden_keys
-from interp.models.running import as_tokens, editing, inspecting, rows_per_chunk, task_for
+from interp.models.running import (
+    as_tokens,
+    editing,
+    inspecting,
+    overwrite,
+    rows_per_chunk,
+    task_for,
+)
 from interp.models.scoring import answer_margin, run_task
 from interp.models.transformer import Model
 from interp.results import Labelled, Result, find_label
@@ -58,7 +64,7 @@ class HeadRoles(Result):
         return {x.head: x.tokens for x in self.statements if x.role == role}
 
     def summary(self) -> str:
-        return "Head roles. `ablated` is the change in accuracy without the head, for those tokens."
+        return "Head roles. Ablated is the change in accuracy, for those tokens, without the head."
 
     def to_frame(self) -> pd.DataFrame:
         rows = [x._asdict() | {"tokens": " ".join(x.tokens)} for x in self.statements]
@@ -177,7 +183,7 @@ def _right_without(
     right, unit = [], torch.arange(mean.shape[1], device=toks.device) == head.unit
     for chunk in toks.split(rows_per_chunk(model, toks)):
         where = (queries.to(toks.device)[chunk][..., None] & unit)[..., None]
-        with inspecting(model), editing(model, {_z(head): partial(torch.where, where, mean)}):
+        with inspecting(model), editing(model, {_z(head): overwrite(where, mean)}):
             answers, logits = run_task(model, task, chunk)
         right.append(answer_margin(logits, answers.valid) > 0)
     return torch.cat(right)

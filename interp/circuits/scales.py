@@ -54,7 +54,7 @@ def norm_scales(model: Model, toks: Any = None) -> Scales:
 
 
 def measure_scales(model: Model, folded: Folded, toks: Any) -> Scales:
-    source = "the given"
+    source = "given"
     if toks is None and (task := record_of(model).task) is not None:
         toks, source = task.sample(1000, seed=42), f"seed-42 {task.name}"
     elif toks is None:

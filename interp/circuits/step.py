@@ -66,9 +66,9 @@ def block_step(
             torch.cat([batched(past[0]), keys], 1),
             torch.cat([batched(past[1]), values], 1),
         )
-    heads_first = (x.transpose(1, 2) for x in (batched(q), keys, values))
+    q, keys, values = (x.transpose(1, 2) for x in (batched(q), keys, values))
     visible = ~hidden if len(hidden) == 1 else batched(~hidden)
-    z = F.scaled_dot_product_attention(*heads_first, visible, scale=1 / layer.attention_scale)
+    z = F.scaled_dot_product_attention(q, keys, values, visible, scale=1 / layer.attention_scale)
     z = hook("attn.hook_z", z.transpose(1, 2).unflatten(0, lead))
     return _finish(layer, resid, z.flatten(-2), hook), (k, v)
 

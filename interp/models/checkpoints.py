@@ -1,6 +1,5 @@
 """The checkpoint format: safetensors weights, with a JSON header under the key `interp`."""
 
-import copy
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -72,18 +71,6 @@ def rebuild(header: Header, weights: Mapping[str, Tensor]) -> Model:
     task = get_task(**header["task"]) if header.get("task") else None
     model.interp_record = Record(task, dict(header.get("training", {})))
     return model
-
-
-def in_float64(model: Model) -> Model:
-    """A copy in double precision, with the user's hooks, for settling what rounding leaves open."""
-    if isinstance(model, PairModel):
-        return copy.deepcopy(model).double()
-    header, weights = describe(model)
-    precise = rebuild(header, {name: weight.double() for name, weight in weights.items()})
-    for name, point in model.hook_dict.items():
-        if point._forward_hooks:
-            precise.hook_dict[name]._forward_hooks.update(point._forward_hooks)
-    return precise
 
 
 def write_tensors(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> Path:

@@ -112,7 +112,7 @@ def evaluate(
         groups = {key: scores.right[keys == key] for key in keys.unique().tolist()}
     return Evaluation(
         accuracy=float(scores.right.double().mean()),
-        loss=float(scores.loss.double().mean()),
+        loss=abs(float(scores.loss.double().mean())),
         sequence_accuracy=1 - len(scores.rows[~scores.right].unique()) / len(toks),
         size=len(toks),
         by=by,

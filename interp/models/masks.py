@@ -37,7 +37,7 @@ def hidden_keys(
     """Which keys each query of a layer cannot see. The batch axis is 1 where all rows agree."""
     position = torch.arange(toks.shape[1], device=toks.device)
     query, key = position[None, None, :, None], position[None, None, None, :]
-    hidden = (key > query) & causal
+    hidden: Tensor = (key > query) & causal
     for mask in masks:
         if mask.layer in (None, layer):
             if mask.kind == "padding-keys":

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from interp.errors import InputError, UnsupportedError, unknown
@@ -160,6 +160,11 @@ def run_cached(
 def recorders(names: Collection[str], cache: dict[str, Tensor]) -> dict[str, Edit]:
     """Hooks that put each named activation into `cache`."""
     return {name: partial(cache.__setitem__, name) for name in names}
+
+
+def overwrite(where: Bool[Tensor, "..."], new: Tensor | float = 0.0) -> Edit:
+    """An edit that puts `new` in the places marked."""
+    return lambda old: torch.where(where, new, old)
 
 
 def probe_tokens(model: Model) -> Int[Tensor, "batch pos"]:

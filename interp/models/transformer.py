@@ -3,6 +3,7 @@
 Everything else sees weights in HookedTransformer's layout, and hooks that agree in both.
 """
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -71,6 +72,14 @@ def build_transformer(architecture: Architecture, weights: Mapping[str, Tensor])
             model = TransformerBridge.boot_native(native, dtype=dtype)
             model.load_state_dict(convert_tl_checkpoint(dict(weights), native))
     return model.eval()
+
+
+def in_float64(model: Model) -> Model:
+    """A copy of any model in double precision, with the user's hooks."""
+    precise = copy.deepcopy(model).double()
+    if hasattr(precise.cfg, "dtype"):
+        precise.cfg.dtype = torch.float64
+    return precise
 
 
 def _interleave_rotary(weights: Mapping[str, Tensor], shape: Architecture) -> dict[str, Tensor]:
@@ -164,7 +173,7 @@ def rotate(
     attention = model.blocks[layer].attn
     if not _is_bridge(model):
         return attention.apply_rotary(x)
-    if not hasattr(rotary := getattr(attention.original_component, "rotary", None), "apply_rope"):
+    if (rotary := getattr(attention.original_component, "rotary", None)) is None:
         raise UnsupportedError("This bridge does not expose its rotary embedding.")
     return rotary.apply_rope(x.transpose(1, 2), x.transpose(1, 2))[0].transpose(1, 2)
 

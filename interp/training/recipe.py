@@ -37,7 +37,8 @@ class Recipe(ABC):
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size", "warmup", "attempts"):
             require_count(name, getattr(self, name))
-        if not (self.rate > 0 and 0 < self.decay <= 1):
+        numbers = all(isinstance(value, int | float) for value in (self.rate, self.decay))
+        if not (numbers and self.rate > 0 and 0 < self.decay <= 1):
             raise InputError(f"Expected rate > 0 and 0 < decay ≤ 1, got {self.rate}, {self.decay}.")
 
     @abstractmethod

@@ -33,12 +33,12 @@ _OR_JOIN = PairRecipe(
 
 def _shallow(layers: int) -> PairRecipe:
     """Trained on lookaheads past 2^layers, so that the depth sets the limit and not the data."""
-    size = {2: 17, 3: 25, 4: 41}[layers]
     return PairRecipe(
-        task=SearchTask(size),
+        task=SearchTask(41),
         config=PairConfig("sum", layers),
-        sizes=((13, 0.5), (min(size, 25), 0.25), (size, 0.25)),
-        steps=4000,
+        sizes=((13, 0.5), (25, 0.25), (41, 0.25)),
+        max_lookahead={2: 8, 3: 12, 4: None}[layers],
+        steps=4000 if layers == 4 else 6000,
         checks=((1000, 0.75),),
     )
 

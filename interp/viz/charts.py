@@ -2,7 +2,7 @@
 
 import html
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import singledispatch
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from interp.models.evaluation import Evaluation
 from interp.results import Curves, Labelled, Result
 
 BLUE, RED, GREY, GREEN, ORANGE = "#2166ac", "#b2182b", "#9aa0a6", "#1b7837", "#e08214"
+SYMBOLS = ("circle-open", "square-open", "x-thin-open", "diamond-open", "cross-thin-open")
+"""Open shapes, so that curves which coincide can both be seen."""
 WIDTH, MOST_CELLS, MOST_PANELS, MOST_BARS = 960, 2_000_000, 64, 24
 
 
@@ -45,14 +47,14 @@ def styled(figure: go.Figure, title: str, height: float = 420) -> go.Figure:
             margin={"l": 60, "r": 30, "t": 70, "b": 50},
             font_size=12,
         )
-        .update_xaxes(automargin=True)
-        .update_yaxes(automargin=True)
+        .update_xaxes(automargin=True, title_standoff=8)
+        .update_yaxes(automargin=True, title_standoff=8)
     )
 
 
-def colours(values: Tensor, signed: bool) -> dict[str, Any]:
+def colours(values: Tensor, signed: bool, limit: float = 0.0) -> dict[str, Any]:
     """Red through white to blue, centred on zero; or white to blue where nothing is negative."""
-    limit = float(values.nan_to_num(0, 0, 0).abs().max()) or 1.0
+    limit = limit or float(values.nan_to_num(0, 0, 0).abs().max()) or 1.0
     return {"colorscale": "RdBu" if signed else "Blues", "zmin": -limit * signed, "zmax": limit}
 
 
@@ -61,6 +63,8 @@ class Panel(NamedTuple):
     values: Tensor
     rows: Sequence[Hashable]
     columns: Sequence[Hashable]
+    limit: float = 0.0
+    """The end of its own colour scale, if that is not to be its largest value."""
 
 
 def heatmaps(
@@ -74,12 +78,15 @@ def heatmaps(
     values = [panel.values.detach().cpu().float().nan_to_num(*[torch.nan] * 3) for panel in panels]
     everything = torch.cat([grid.flatten() for grid in values])
     signed = bool((everything < 0).any())
-    scales = [colours(everything if shared else grid, signed) for grid in values]
+    scales = [
+        colours(everything if shared else grid, signed, panel.limit)
+        for panel, grid in zip(panels, values, strict=True)
+    ]
     across = min(across, len(panels))
     down, rows = -(-len(panels) // across), max(len(panel.rows) for panel in panels)
     each = min(max(15 * rows, 110), 620 if len(panels) == 1 else 330)
     titles = [
-        text(panel.title) + f"  (±{scale['zmax']:.2g})" * (not shared)
+        text(panel.title) + f"  (±{scale['zmax']:.3g})" * (not shared)
         for panel, scale in zip(panels, scales, strict=True)
     ]
     height = down * (each + 70)
@@ -121,7 +128,7 @@ def heatmaps(
 
 
 def bars(
-    title: str, labels: Sequence[Hashable], y: str, series: dict[str, Sequence[float]]
+    title: str, labels: Sequence[Hashable], y: str, series: Mapping[str, Sequence[float]]
 ) -> go.Figure:
     """Horizontal bars: all of them in order, or else the longest."""
     table = pd.DataFrame(series, index=ticks(labels)).replace([torch.inf, -torch.inf], torch.nan)
@@ -146,15 +153,22 @@ def lines(curves: Curves) -> go.Figure:
         colour, y = qualitative.D3[index % 10], rows[curves.y]
         x = rows[curves.x].clip(lower=1) if curves.log_x else rows[curves.x]
         line = {"color": colour, "dash": ("solid", "dash", "dot")[index // 10 % 3]}
-        figure.add_scatter(x=x, y=y, name=text(name), mode="lines+markers", line=line)
+        marker = {"symbol": SYMBOLS[index % len(SYMBOLS)], "size": 8, "line_width": 1.5}
+        figure.add_scatter(
+            x=x, y=y, name=text(name), mode="lines+markers", line=line, marker=marker
+        )
         if "low" in rows:
             spread = {"array": rows["high"] - y, "arrayminus": y - rows["low"]}
             figure.data[-1].error_y = spread | {"thickness": 1, "width": 2}
         if "limit" in rows and (limit := rows["limit"].iloc[0]) <= frame[curves.x].max():
             figure.add_vline(limit + 0.5, line={"color": colour, "dash": "dot", "width": 1.5})
-    figure.update_xaxes(title=text(curves.x), type="log" if curves.log_x else "linear")
+    figure.update_xaxes(
+        title=text(curves.x), type="log" if curves.log_x else "linear", zeroline=False
+    )
     if curves.log_x:
         figure.update_xaxes(dtick="D2", minorloglabels="complete")
+    elif frame[curves.x].nunique() < 12 and frame[curves.x].diff().max() == 1:
+        figure.update_xaxes(dtick=1)
     figure.update_yaxes(title=text(curves.y), zeroline=False)
     return styled(figure.update_layout(showlegend=len(figure.data) > 1), curves.title)
 

@@ -23,7 +23,7 @@ def _circuit(result: Circuit) -> go.Figure:
         side = reader[-1] if reader.count(".") == 2 else ""
         edges.append((writer, reader.removesuffix(f".{side}"), side, lost, label))
     nodes = sorted({"embed", "logits", *(node for edge in edges for node in edge[:2])})
-    place = {}
+    place: dict[str, tuple[float, float]] = {}
     for height, level in enumerate(sorted({*map(_level, nodes)})):
         row = [node for node in nodes if _level(node) == level]
         spread = 1 + 0.35 * (height % 2)  # Rows of unlike width keep long edges clear of nodes.
@@ -68,5 +68,5 @@ def _circuit(result: Circuit) -> go.Figure:
     figure.update_xaxes(title="edges kept", col=2).update_yaxes(
         title="held-out faithfulness", col=2
     )
-    title = f"{len(result.edges)} of {result.of} edges keep {result.faithfulness:.1%} of the {result.metric}"
+    title = result.summary().partition(". ")[0]
     return styled(figure, title, max(440, 55 * (height + 2)))

@@ -139,9 +139,11 @@ class Explorer(widgets.VBox):
             self._say(f"Nothing changed. {error}")
 
     def _on_click(self, action: Callable[[int], None]) -> Callable[..., None]:
-        return lambda _, points, __: (
-            [self._guarded(action, i) for i in points.point_inds[:1]] and None
-        )
+        def clicked(trace: Any, points: Any, state: Any) -> None:
+            if points.point_inds:
+                self._guarded(action, points.point_inds[0])
+
+        return clicked
 
     def _say(self, news: str) -> None:
         verdict = "right" if self.answer in self.question.answers else "wrong"

@@ -46,5 +46,4 @@ def _verification(result: Verification) -> go.Figure:
 @plot.register
 def _hardening(result: Hardening) -> go.Figure:
     frame = result.rounds.assign(attack="fresh")
-    figure = lines(Curves("The worst failure found", frame, "round", "worst margin", "attack"))
-    return figure.update_xaxes(dtick=1)
+    return lines(Curves("The worst failure found", frame, "round", "worst margin", "attack"))

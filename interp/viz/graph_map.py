@@ -53,12 +53,12 @@ class GraphMap:
         question, size = self.question, max(6, min(27, 0.68 * self.unit))
         ends = [(*self.places[u], *self.places[v]) for u, v in self.edges]
         arrows = {
-            "x": [(x0 + x1) / 2 for x0, _, x1, _ in ends],
-            "y": [(y0 + y1) / 2 for _, y0, _, y1 in ends],
+            "x": [0.41 * x0 + 0.59 * x1 for x0, _, x1, _ in ends],
+            "y": [0.41 * y0 + 0.59 * y1 for _, y0, _, y1 in ends],
             "mode": "markers",
             "marker": {
-                "symbol": "triangle-up",
-                "size": max(4, size / 3),
+                "symbol": "arrow",
+                "size": max(5, size / 2.7),
                 "angle": [math.degrees(math.atan2(x1 - x0, y0 - y1)) for x0, y0, x1, y1 in ends],
                 "color": [RED if edge in self.closed else "#555" for edge in self.edges],
             },

@@ -72,7 +72,7 @@ class Subject:
         yield (
             roles,
             (
-                "Each row is a measured habit of a head, for the tokens listed. The score is attention "
+                "Each row is a head's measured role, for the tokens listed. The score is attention "
                 "beyond an even spread, or logits for copying, suppressing and serving."
             ),
         )
@@ -85,9 +85,7 @@ class Subject:
         if not is_search:
             yield (
                 predictions(self.model, self.toks[:1], self.task).plot(),
-                (
-                    "One input, read left to right. The model is right where the dark cell is ringed."
-                ),
+                ("One input, left to right. The model is right where the dark cell is ringed."),
             )
 
     def attention(self) -> Exhibits:
@@ -97,7 +95,7 @@ class Subject:
                 self.model, self.toks[: max(1, min(8, MOST_WEIGHTS // each))], self.task
             ),
             (
-                "Rows are queries and columns keys; click a head to enlarge it. Highlighted tokens are "
+                "Rows are queries and columns keys; click a head to zoom. Highlighted tokens are "
                 "answers somewhere. Info-weighting fades the keys that would write little."
             ),
         )
@@ -120,13 +118,15 @@ class Subject:
         )
 
     def qk(self) -> Exhibits:
-        yield (
-            full_qk_circuits(self.model, self.task and self.toks).plot(),
-            (
-                "The attention score that each query token or position gives each key, straight from "
-                "the embeddings. Only differences within a row matter."
-            ),
-        )
+        circuits = full_qk_circuits(self.model, self.task and self.toks)
+        for features in ("tokens", "positions"):
+            yield (
+                circuits.plot(features=features),
+                (
+                    f"The score between {features}, straight from the embeddings. A query "
+                    "prefers the bluest keys in its row."
+                ),
+            )
 
     def attribution(self) -> Exhibits:
         deep = (self.model.cfg.n_heads + 1) ** self.model.cfg.n_layers > 30
@@ -175,7 +175,10 @@ class Subject:
             walks.plot("gates"),
             "A channel that searches backward opens its gates on reversed edges.",
         )
-        yield walks.plot("lengths"), "The right child's curve jumps at its distance from the goal."
+        yield (
+            walks.plot("lengths"),
+            "The right child first peaks at its distance from the goal. Later peaks are loops.",
+        )
         yield walks.gate_effects, "The gates whose closing costs the right answer most, exactly."
         yield (
             comb_experiment(self.model, size=10).plot(),
@@ -186,14 +189,15 @@ class Subject:
         )
 
     def depth(self) -> Exhibits:
+        rival = next(v for v in self.question.children if v not in self.question.answers)
         yield (
             accuracy_by_depth(self.model, self.task, size=10).plot(),
             ("How often the model's own read-out is right if it stops after so many layers."),
         )
         yield depth_readout(self.model, self.question).plot(), "The same, on the question above."
         yield (
-            logit_by_layer(self.model, self.question).plot(),
-            "The bars add up to the right answer's logit.",
+            logit_by_layer(self.model, self.question, versus=rival).plot(),
+            "The bars add up to the right child's lead over a wrong one.",
         )
         yield (
             witness_tree(self.model, self.question).plot(),

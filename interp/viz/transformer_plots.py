@@ -10,7 +10,7 @@ from interp.circuits.attribution import Attribution
 from interp.circuits.ov import OVCircuits
 from interp.circuits.patching.edges import EdgeEffects
 from interp.circuits.qk import QKCircuits
-from interp.circuits.roles import HeadRoles
+from interp.circuits.roles import HABITS, HeadRoles
 from interp.circuits.scales import Scales
 from interp.errors import TooLargeError, unknown
 from interp.models.evaluation import Predictions
@@ -155,13 +155,8 @@ def _edges(result: EdgeEffects) -> go.Figure:
 
 @plot.register
 def _roles(result: HeadRoles) -> go.Figure:
-    scores = result.scores
-    names = {"copying": "own logit (copying or suppressing)", "serves": "strongest circuit"}
-    panels = [
-        Panel(
-            names.get(str(role), str(role)), scores[role], scores.axes["head"], scores.axes["token"]
-        )
-        for role in scores.axes["role"]
-        if role != "suppressing"
-    ]
+    scores, (_, heads, tokens) = result.scores, result.scores.axes.values()
+    names = {"copying": "own logit", "serves": "strongest circuit"}
+    panels = [Panel(habit, scores[habit], heads, tokens, limit=1) for habit in HABITS]
+    panels += [Panel(names[x], scores[x], heads, tokens) for x in names if x in scores.axes["role"]]
     return heatmaps("Head roles by token", panels, "head", "token", shared=False)

@@ -6,7 +6,6 @@ the harm. Closing the teeth before the cap removes both; closing them after it k
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import pandas as pd
 import torch
@@ -14,7 +13,7 @@ import torch
 from interp.errors import UnsupportedError
 from interp.models.evaluation import with_interval
 from interp.models.pair_start import find_slots
-from interp.models.running import as_tokens, editing, require_model, rows_per_chunk
+from interp.models.running import as_tokens, editing, overwrite, require_model, rows_per_chunk
 from interp.models.scoring import score
 from interp.models.transformer import Model
 from interp.results import Curves
@@ -50,7 +49,7 @@ def comb_experiment(
             for chunk in toks.split(rows_per_chunk(model, toks)):
                 from_start = distance_matrix(chunk)[torch.arange(len(chunk)), chunk[:, -1]]
                 teeth = (from_start == FAR).gather(1, find_slots(chunk).names)[:, None, :, None]
-                close = partial(torch.masked_fill, mask=teeth, value=0)
+                close = overwrite(teeth)
                 with editing(model, {hook: close} if hook else {}):
                     right.append(score(model, task, chunk).right)
             rows.append({"gates": name, "lookahead": lookahead} | with_interval(torch.cat(right)))

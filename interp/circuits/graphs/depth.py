@@ -40,7 +40,7 @@ class PairRun:
         return find_label("vertex", vertex, self.names)
 
     def record(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """Run the model. Sets `logits`, by slot, and returns the activations without a batch axis."""
+        """Run the model, set `logits` by slot, and return activations without a batch axis."""
         need = 2 * len(names) * len(self.names) ** 2 * self.model.w.nbytes
         require_memory(f"{len(names)} pair states", need, "Ask about a smaller graph.")
         logits, cache = run_cached(self.model, self.toks, names)
@@ -72,7 +72,7 @@ def through_norm(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class DepthReadout(Labelled):
-    """`values[layers run, u, v]`: the logit that v would get if the model stopped and stood at u."""
+    """`values[layers run, u, v]`: v's logit if the model stopped there and stood at u."""
 
     question: Question
 

@@ -1,7 +1,6 @@
 """Path merging in a search Transformer: does each layer join paths that earlier layers found?"""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from interp.circuits.graphs.probes import collect, search_task_for
 from interp.errors import UnsupportedError, require_count
-from interp.models.running import as_tokens, editing, rows_per_chunk, run_cached
+from interp.models.running import as_tokens, editing, overwrite, rows_per_chunk, run_cached
 from interp.models.scoring import score
 from interp.models.transformer import Model, is_transformer
 from interp.results import Labelled, Result
@@ -87,7 +86,7 @@ def path_merging(
             for index in range(len(RELATIONS)):
                 cut = (relation == index)[:, None]
                 attention[layer, index] += float((cache[hook] * cut).sum())
-                with editing(model, {hook: partial(torch.masked_fill, mask=cut, value=0)}):
+                with editing(model, {hook: overwrite(cut)}):
                     knockout[layer, index] += (score(model, task, chunk).right.sum() - right) / size
     axes: dict[str, Any] = {"layer": range(len(hooks)), "relation": RELATIONS}
     return PathMerging(

@@ -33,7 +33,7 @@ def search_task_for(model: Model, task: Task | str | None) -> SearchTask:
 
 
 class Samples(NamedTuple):
-    """States [layers + 1, sample, d], each with distances [sample, column]; −1 means no such fact."""
+    """States [layers + 1, sample, d] and their distances [sample, column], or −1 for no fact."""
 
     states: Tensor
     distances: Tensor
@@ -135,15 +135,15 @@ def probe(
     if is_distance:
         halves = [x._replace(distances=x.distances.where(x.distances < FAR, -1)) for x in halves]
     fit, held = halves
-    labels, truth = (x.distances if is_distance else x.distances < FAR for x in halves)
-    known, shuffled = fit.distances >= 0, labels.clone()
-    shuffled[known] = labels[known][
-        torch.randperm(int(known.sum()), generator=torch.Generator().manual_seed(seed))
-    ]
+    real = [x.distances if is_distance else x.distances < FAR for x in halves]
+    shuffled, generator = [labels.clone() for labels in real], torch.Generator().manual_seed(seed)
+    for labels, half in zip(shuffled, halves, strict=True):
+        known = labels[half.distances >= 0]
+        labels[half.distances >= 0] = known[torch.randperm(len(known), generator=generator)]
     measure, name = (r2_score, "R²") if is_distance else (roc_auc_score, "AUC")
     rows = [
         (series, layers, measure(truth[held.distances >= 0], guess[held.distances >= 0]))
-        for series, given in (("held out", labels), ("shuffled labels", shuffled))
+        for series, (given, truth) in (("held out", real), ("shuffled labels", shuffled))
         for layers, guess in enumerate(held.guesses(fit, given))
     ]
     frame = pd.DataFrame(rows, columns=["probe", "layers", name])

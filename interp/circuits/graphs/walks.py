@@ -16,16 +16,15 @@ from interp.circuits.exactness import require_agreement
 from interp.circuits.graphs.depth import PairRun
 from interp.errors import UnsupportedError, require_count
 from interp.limits import chunk_rows
-from interp.models.checkpoints import in_float64
 from interp.models.pair_layers import PropagatorLayer, sum_walks
 from interp.models.running import hooked_sites, inspecting
-from interp.models.transformer import Model
+from interp.models.transformer import Model, in_float64
 from interp.results import Labelled, Result, find_label
 from interp.tasks.search.question import Question
 
 HOOKS = ["hook_start", *(f"blocks.0.hook_{x}" for x in ("raw_gates", "gates", "source", "walks"))]
 CANCELLED = 1e-9
-"""Where closing a gate leaves less than this share of a walk sum, rounding would swamp the update."""
+"""If closing a gate leaves less than this share of a walk sum, rounding swamps the update."""
 
 
 class Walk(NamedTuple):
@@ -95,7 +94,7 @@ class WalkAttribution(Result):
 
     @cached_property
     def gate_effects(self) -> Labelled:
-        """`[u, v]`: the change in the target's logit less its rival's if that one gate is closed."""
+        """`[u, v]`: the change in the target's lead over its rival if that gate is closed."""
         run, layer = self.run, self.run.model.blocks[0]
         if sites := set(hooked_sites(run.model)) - {*HOOKS[:2], HOOKS[3]}:
             raise UnsupportedError(f"Gate effects cannot follow the hook at {sites.pop()}.")

@@ -43,7 +43,7 @@ def join_by_middle(model: Model, question: Any, layer: int, u: Hashable, v: Hash
 
 
 class Witness(NamedTuple):
-    """A pair and its heaviest middle vertex. A leaf is an edge, or owes far more to the start."""
+    """A pair and its heaviest middle vertex. A leaf is an edge, or has no witness."""
 
     u: Hashable
     v: Hashable
@@ -98,7 +98,7 @@ def witness_tree(model: Model, question: Any, target: Hashable = None) -> Witnes
     )
 
     def grow(u: int, v: int, depth: int, direction: Float[Tensor, " d"]) -> Witness:
-        value, reads = cache[states[depth]][u, v] @ direction, []
+        value, reads = cache[states[depth]][u, v] @ direction, list[tuple[Tensor, Tensor]]()
         terms = direction.new_zeros(max(depth, 1), len(run.names))
         for index in reversed(range(depth)):
             left, right, *own = (cache[f"blocks.{index}.hook_{part}"] for part in PARTS)
@@ -115,7 +115,7 @@ def witness_tree(model: Model, question: Any, target: Hashable = None) -> Witnes
         node = Witness(run.names[u], run.names[v], float(value))
         part, is_root = float(terms[index, middle]), depth == run.depth
         adjacent = {(node.u, node.v), (node.v, node.u)} & {*run.question.edges}
-        if part <= 0 or (not is_root and (adjacent or part < start / 4)):
+        if part <= 0 or (not is_root and adjacent):
             return node
         layer, children = model.blocks[index], []
         for pair, weight, read in zip(

@@ -1,6 +1,6 @@
 """Activation patching and ablation, for Transformers and pair models alike."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from interp.circuits.patching.rerun import Rerun, aligned, gradient, row_chunks,
 from interp.circuits.patching.sites import Cells
 from interp.errors import InputError, unknown
 from interp.models.pair_model import PairModel
-from interp.models.running import as_tokens, inspecting, rows_per_chunk, run_cached
+from interp.models.running import Edit, as_tokens, inspecting, overwrite, rows_per_chunk, run_cached
 from interp.models.transformer import Model
 from interp.tasks.search.layout import size_of
 from interp.tasks.search.question import Question
@@ -124,6 +124,12 @@ def _by_id(inputs: Any, toks: Tensor, metric: dict[str, Any]) -> dict[str, Any]:
     return metric
 
 
+def _patcher(cells: Cells, some: Tensor, layer: int, new: Tensor, start: int) -> Edit:
+    """One copy for each cell, seen from position `start` on."""
+    mask = cells.mask(some, layer, new.shape[2:]).to(new.device)
+    return overwrite(mask[:, :, start:] if mask.shape[2] > 1 else mask, new[:, :, start:])
+
+
 def _intervene(
     model: Model,
     clean: Tensor,
@@ -157,14 +163,11 @@ def _intervene(
             for group in groups.unique().tolist():
                 first, start = divmod(group, base.shape[1])
                 for part in (groups == group).nonzero()[:, 0].split(run.most_copies):
-                    edits: dict[str, Callable[[Tensor], Tensor]] = {}
-                    for layer, name in cells.names.items():
-                        if layer == first or "layer" not in cells.axes:
-                            mask = cells.mask(wanted[part], layer, new[name].shape[2:]).to(
-                                base.device
-                            )
-                            mask = mask[:, :, start:] if mask.shape[2] > 1 else mask
-                            edits[name] = partial(torch.where, mask, new[name][:, :, start:])
+                    edits = {
+                        name: _patcher(cells, wanted[part], layer, new[name], start)
+                        for layer, name in cells.names.items()
+                        if layer == first or "layer" not in cells.axes
+                    }
                     values[part] = measure(run(edits, len(part), start)) - unpatched
             parts.append(values)
         return baseline, torch.stack(parts).sum(0)

@@ -128,7 +128,7 @@ def patch_path(
     clean, corrupt = aligned(model, clean, corrupt)
     wiring, chosen = Wiring(model, clean), make_metric(model, clean, **metric)
     paths = [paths] if isinstance(paths, str) else list(paths)
-    routes = []
+    routes: list[list[list[str]]] = [[[]]]  # The first patches nothing.
     for path in paths:
         stops = plain_label(path).split("->")
         hops = [f"{re.sub(r'[.][qkv]$', '', a)}->{b}" for a, b in itertools.pairwise(stops)]
@@ -145,6 +145,6 @@ def patch_path(
 
     with inspecting(model):
         chunks = wired_chunks(wiring, clean, corrupt, chosen, denoise)
-        parts = [torch.cat([follow(chunk, route) for route in [[[]], *routes]]) for chunk in chunks]
+        parts = [torch.cat([follow(chunk, route) for route in routes]) for chunk in chunks]
     total, title = torch.stack(parts).sum(0), f"Change in {chosen.name} from patching each path"
     return Effects(title, total[1:] - total[0], {"path": paths}, float(total[0]), None)

@@ -34,6 +34,7 @@ PAIR_AXES = ("u", "v", "channel")
 
 def hooks_at(model: Model, toks: Tensor, site: str) -> tuple[list[str], tuple[str, ...]]:
     """The hooks that a full name, or a short one such as `z`, stands for; and their axes."""
+    axes: dict[str, tuple[str, ...]]
     if isinstance(model, PairModel):
         depth = model.depth(size_of(toks.shape[1]))
         axes = {name: PAIR_AXES for name in model.hook_dict if layer_of(name) < depth}

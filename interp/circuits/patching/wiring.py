@@ -35,7 +35,7 @@ class Wiring:
         )
         if shares_keys or any(x.has_mlp and x.mlp is None for x in self.folded.layers):
             raise UnsupportedError("Edge patching covers neither shared keys nor this kind of MLP.")
-        self.writers, self.readers = ["embed"], []
+        self.writers, self.readers = ["embed"], list[str]()
         self.written = {"blocks.0.hook_resid_pre": slice(0, 1)}
         """The writers whose output is at each hook."""
         self.read: dict[str, slice] = {}

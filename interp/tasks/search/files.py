@@ -67,7 +67,7 @@ def parse_graph(text: str, start: Hashable = None, goal: Hashable = None) -> Que
     if start is None or goal is None:
         raise InputError("An edge list does not say where to go. Give a start and a goal.")
     names = {_spelling(name): name for edge in edges for name in edge}
-    return Question(edges, *(names.get(_spelling(end), end) for end in (start, goal)))
+    return Question(edges, names.get(_spelling(start), start), names.get(_spelling(goal), goal))
 
 
 def _is_list(lines: Sequence[str]) -> bool:

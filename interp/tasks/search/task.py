@@ -1,6 +1,7 @@
 """The search benchmark as a `Task`."""
 
 import random
+import warnings
 from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -152,7 +153,8 @@ class SearchTask(Task):
             steps = nx.shortest_path_length(graph.to_undirected(as_view=True), root)
             for vertex, marks in graph.nodes.items():
                 marks["place"] = f"{marks.get('place')} {steps.get(vertex)}"
-        return nx.weisfeiler_lehman_graph_hash(graph, node_attr="place")
+        with warnings.catch_warnings(action="ignore"):  # That hashes differ between its versions.
+            return nx.weisfeiler_lehman_graph_hash(graph, node_attr="place")
 
 
 def _seed(generator: torch.Generator) -> int:

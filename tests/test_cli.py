@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import interp
+from interp import cli
+
+TASK_FILE = """
+import interp
+
+class Last(interp.Task):
+    vocab, seq_len = "abc", 4
+
+    def label(self, toks):
+        return toks
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def call(command):
+        monkeypatch.setattr(sys, "argv", ["interp", *command.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or capsys.readouterr().out
+
+    return call
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, interp.cli; print({'torch', 'numpy', 'pandas', 'plotly'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_ask(run, tmp_path):
+    (tmp_path / "roads.csv").write_text("from,to\nhome,mall\nhome,park\npark,lake\n")
+    out = run("ask propagator roads.csv --start home --goal lake --drive")
+    assert out.startswith(
+        "park (probability 1.000), which leads to lake\nhome → park → lake\nArrived"
+    )
+    assert "Unknown goal vertex 'sea'" in run("ask propagator roads.csv --start home --goal sea")
+
+
+def test_evaluate(run, tmp_path):
+    out = run("evaluate propagator --vertices 13 --size 50 -o plot.html")
+    assert "100.00% of answers right" in out and "random" in out
+    assert "Accuracy by lookahead" in (tmp_path / "plot.html").read_text()
+
+
+def test_attack_and_verify(run, tmp_path):
+    assert "The worst shrinks to ?" in run(
+        "attack first-unique --budget 2000 --goal confusion -o f.jsonl"
+    )
+    assert json.loads((tmp_path / "f.jsonl").read_text().splitlines()[0])["margin"] < 0
+    assert "0 of all 1,110 inputs" in run("verify first-unique --max-len 3")
+
+
+def test_a_users_task_from_training_to_report(run, tmp_path):
+    (tmp_path / "last.py").write_text(TASK_FILE)
+    assert "accuracy 100.00%" in run("train last.py:Last --set steps=60 -o last.safetensors")
+    assert max(interp.load_snapshots(tmp_path / "runs/Last-0")) == 60
+    assert run("report last.safetensors --task last.py:Last") == "Wrote report.html\n"
+    assert "No failure found" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("report frist-unique", "Did you mean 'first-unique'"),
+        ("report first-unique -o page.pdf", "ends in .html"),
+        ("train first-unique -o model.pt", "must end in .safetensors"),
+        ("train first-unique --set steps", "NAME=VALUE"),
+        ("train first-unique --set seed=2", "Unknown"),
+        ("attack first-unique --budget 0", "budget must be"),
+        ("evaluate first-unique --task no.py:Such", "no class Such"),
+        ("verify first-unique --max-len 18", "Lower it"),
+    ],
+)
+def test_faults_get_one_line(run, command, cause):
+    message = run(command)
+    assert message.startswith("Error: ") and cause in message and "\n" not in message

@@ -1,0 +1,118 @@
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import interp
+from interp.errors import InputError, TrainingError
+from interp.training.recipe import TransformerRecipe
+from interp.training.recipes import RECIPES
+from interp.training.search_transformer_recipe import SearchTransformerRecipe
+from tests.helpers import RunningMax
+
+QUIET = {"progress": False, "device": "cpu"}
+
+
+def same_weights(model, other):
+    return all(a.equal(b) for a, b in zip(model.parameters(), other.parameters(), strict=True))
+
+
+def test_a_users_task_is_learnt_without_touching_global_randomness():
+    state, model = torch.get_rng_state(), interp.train(RunningMax(), steps=150, **QUIET)
+    assert torch.get_rng_state().equal(state)
+    assert interp.evaluate(model).accuracy > 0.99
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_runs_and_repeats(name, monkeypatch):
+    monkeypatch.setattr(type(RECIPES[name]), "validate", lambda *_: 1.0)  # It is most of the time.
+    first, second, other = (
+        interp.train(name, seed, steps=2, batch_size=8, **QUIET) for seed in (1, 1, 2)
+    )
+    assert same_weights(first, second) and not same_weights(first, other)
+
+
+def test_the_authors_shape_keeps_its_embeddings():
+    recipe = SearchTransformerRecipe.authors(5, n_layers=2, steps=3, batch_size=6)
+    model = interp.train(recipe, **QUIET)
+    assert (model.cfg.n_heads, model.cfg.d_model) == (1, 46)
+    assert model.embed.W_E.equal(torch.eye(46)[:10])
+
+
+def test_hooks_act_in_training():
+    def silence(z, hook):
+        return z * 0
+
+    hooks = [("blocks.0.attn.hook_z", silence), ("blocks.1.attn.hook_z", silence)]
+    assert (
+        interp.evaluate(interp.train(RunningMax(), steps=150, hooks=hooks, **QUIET)).accuracy < 0.8
+    )
+
+
+def test_a_stall_restarts_and_the_examples_are_counted():
+    class StallsOnce(TransformerRecipe):
+        scores = iter([0.0, 1.0, 1.0])
+
+        def validate(self, model, step, generator):
+            return next(self.scores)
+
+    recipe = StallsOnce(task=RunningMax(), steps=4, batch_size=10, checks=((2, 0.5),))
+    training = interp.record_of(interp.train(recipe, **QUIET)).training
+    assert (training["attempt"], training["examples"]) == (1, 60)
+    with pytest.raises(TrainingError, match="All 2 attempts failed"):
+        interp.train(
+            replace(RECIPES["first-unique"], steps=2, checks=((2, 0.9),), attempts=2), **QUIET
+        )
+
+
+KILLED = """
+import os, signal, sys, interp
+from interp.training import loop
+loop.SECONDS_BETWEEN_SAVES = -1
+writes, sync = iter(range(1, 99)), os.fsync
+os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL) if next(writes) == 16 else sync(file)
+import torch; torch.set_num_threads(1)
+interp.train("first-unique", steps=20, batch_size=8, run_dir=sys.argv[1], progress=False, device="cpu")
+"""
+
+
+def test_a_run_killed_while_saving_resumes_to_the_same_model(tmp_path, monkeypatch):
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == -signal.SIGKILL
+    assert 0 < max(interp.load_snapshots(tmp_path)) < 20
+    whole = interp.train("first-unique", steps=20, batch_size=8, **QUIET)
+    steps, batch = [], TransformerRecipe.batch
+    monkeypatch.setattr(
+        TransformerRecipe, "batch", lambda *args: steps.append(args[1]) or batch(*args)
+    )
+    resumed = interp.train("first-unique", steps=20, batch_size=8, run_dir=tmp_path, **QUIET)
+    assert steps[0] > 0 and same_weights(resumed, whole)
+    with pytest.raises(InputError, match="another recipe or seed"):
+        interp.train("first-unique", seed=1, run_dir=tmp_path, **QUIET)
+
+
+def test_an_interrupted_save_leaves_the_earlier_file(tmp_path, model, propagator, monkeypatch):
+    before = interp.save_model(model, file := tmp_path / "m.safetensors").read_bytes()
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(InputError, match="No space left"):
+        interp.save_model(propagator, file)
+    assert file.read_bytes() == before and list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"steps": 0}, "steps must be"),
+        ({"stpes": 1}, "Did you mean 'steps'"),
+        ({"device": "abacus"}, "device"),
+    ],
+)
+def test_bad_settings(changes, cause):
+    with pytest.raises(InputError, match=cause):
+        interp.train("first-unique", **changes)
