@@ -42,7 +42,7 @@ class Tally:
         self.failures += other.failures
         self.near_ties += other.near_ties
         self.smallest_margin = min(self.smallest_margin, other.smallest_margin)
-        self.worst = sorted([*self.worst, *((margin, toks) for margin, toks in other.worst)])[:KEPT]
+        self.worst = sorted(self.worst + other.worst)[:KEPT]
 
 
 @dataclass(frozen=True)

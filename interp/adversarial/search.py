@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp.adversarial.failures import Failure, Failures, is_causal, judge_each, without_tail
 from interp.adversarial.goals import Calls, Goal, make_goal
+from interp.adversarial.guidance import overloading
 from interp.errors import InputError, TooLargeError, require_count
 from interp.models.evaluation import task_inputs
 from interp.models.running import task_for
@@ -38,6 +39,7 @@ def find_adversarial(
     prefix: Any = None,
     constraint: Callable[[Tensor], Any] | None = None,
     start: Any = None,
+    overload: str | None = None,
 ) -> Failures:
     """Search for the worst failures, running the model on at most `budget` inputs.
 
@@ -48,7 +50,8 @@ def find_adversarial(
 
     `goal="confusion"` wants one real answer mistaken for another. `predicted` and `position` fix
     the wrong answer and where it is given. Inputs begin with `prefix`, and pass `constraint`, a
-    function of one input's tokens. `start` gives inputs to begin from.
+    function of one input's tokens. `start` gives inputs to begin from, and `overload` a head:
+    the search then begins from inputs crowded with the tokens that it serves.
 
     A twentieth of the budget runs the results again as they are reported, without their tails, so
     there are at most that many.
@@ -60,7 +63,14 @@ def find_adversarial(
         raise TooLargeError(f"budget={budget:,} is past the limit of {MAX_BUDGET:,}.")
     wanted = make_goal(task, goal, predicted, position, prefix, constraint)
     reserve = max(1, budget // 20)
-    search = _Search(model, task, wanted, budget - reserve, torch.Generator().manual_seed(seed))
+    probes = 0 if overload is None else reserve // 8 + 1
+    require_count("budget", budget, least=reserve + probes + 1)
+    generator = torch.Generator().manual_seed(seed)
+    search = _Search(model, task, wanted, budget - reserve - probes, generator)
+    if overload is not None:
+        search.try_out(
+            overloading(model, task, overload, probes, 1 + int(EXPLORE * budget), generator)
+        )
     if start is not None:
         search.try_out(search.filled(task_inputs(model, task, start)))
     search.explore(int(EXPLORE * budget))
@@ -71,7 +81,7 @@ def find_adversarial(
     for call in judged:
         if call.margin <= 0:
             failures.setdefault(task.identity(call.toks[0]), call)
-    spent = len(search.seen) + len(inputs)
+    spent = probes + len(search.seen) + len(inputs)
     return Failures(tuple(failures.values()), spent, None if failures else judged[0])
 
 

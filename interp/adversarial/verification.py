@@ -203,7 +203,9 @@ class _Progress:
             if saved["run"] != fingerprint:
                 raise ValueError("it is from another model, task or max_len")
             for length, tally in saved["tallies"].items():
-                self.tallies[int(length)].add(Tally(**tally))
+                self.tallies[int(length)] = Tally(
+                    **tally | {"worst": [*map(tuple, tally["worst"])]}
+                )
             self.done = int(saved["done"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"Cannot resume from {file}: {error}. Name a new file.") from error

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from interp.errors import UnsupportedError
 from interp.models.running import hooked_sites
-from interp.models.transformer import Model
+from interp.models.transformer import Model, rounds_to_float32
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -13,16 +13,17 @@ def tolerance(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps ** 0.6
 
 
-def agree(ours: Tensor, theirs: Tensor, magnitude: float = 0.0) -> bool:
+def agree(model: Model, ours: Tensor, theirs: Tensor, magnitude: float = 0.0) -> bool:
     """Equal to within rounding of their largest entry, or of a larger `magnitude`."""
-    allowed = tolerance(theirs.dtype) * max(float(theirs.abs().max()), magnitude)
+    relative = max(tolerance(theirs.dtype), 1e-5 * rounds_to_float32(model))
+    allowed = relative * max(float(theirs.abs().max()), magnitude)
     return bool((ours - theirs).abs().max() <= allowed)
 
 
 def require_agreement(
     model: Model, what: str, ours: Tensor, theirs: Tensor, magnitude: float = 0.0
 ) -> None:
-    if agree(ours, theirs, magnitude):
+    if agree(model, ours, theirs, magnitude):
         return
     sites = hooked_sites(model)
     cause = (
@@ -36,5 +37,5 @@ def require_agreement(
 
 def require_sum(model: Model, what: str, terms: Tensor, total: Tensor) -> None:
     """Terms along the first axis must add up to the model's value. Large ones may cancel."""
-    if not agree(summed := terms.sum(0), total):
+    if not agree(model, summed := terms.sum(0), total):
         require_agreement(model, what, summed, total, float(terms.abs().sum(0).max()))

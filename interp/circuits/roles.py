@@ -97,7 +97,7 @@ def head_roles(
     heads, scores = heads_of(folded), _habits(model, folded, task, toks)
     holds = {habit: score >= EXCESS for habit, score in scores.items()}
     if list(task.outputs) == list(task.vocab) and not folded.path_obstacle:
-        own, strongest = _diagonals(model, heads, toks)
+        own, strongest = own_logits(model, heads, toks)
         free = torch.isin(torch.arange(len(task.vocab)), toks[:, len(task.prefix) :].cpu().unique())
         largest = (own * free).abs().amax(1, keepdim=True)
         strong = free & (own.abs() >= (OF_HEAD * largest).maximum(OF_MODEL * largest.max()))
@@ -158,7 +158,7 @@ def _habits(
     return dict(zip(HABITS, (mass - even) / (count - even), strict=True))
 
 
-def _diagonals(model: Model, heads: list[Node], toks: Tensor) -> tuple[Tensor, Tensor]:
+def own_logits(model: Model, heads: list[Node], toks: Tensor) -> tuple[Tensor, Tensor]:
     """What a token does to its own logit through each head: alone, and at most in size."""
     circuits, own, strongest = full_ov_circuits(model, toks), [], []
     for head in heads:

@@ -117,7 +117,7 @@ def fast_view(model: Model, toks: Int[Tensor, "batch pos"]) -> Folded | None:
     if folded.W_pos is None or folded.path_obstacle or folded.score_obstacle:
         return None
     own = run_cached(model, toks[:4], ())[0]
-    return folded if agree(folded.unembed(final_stream(folded, toks[:4])), own) else None
+    return folded if agree(model, folded.unembed(final_stream(folded, toks[:4])), own) else None
 
 
 def final_stream(folded: Folded, toks: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d"]:

@@ -36,12 +36,12 @@ def hidden_keys(
 ) -> Bool[Tensor, "_batch 1 pos pos"]:
     """Which keys each query of a layer cannot see. The batch axis is 1 where all rows agree."""
     position = torch.arange(toks.shape[1], device=toks.device)
-    query, key = position[None, None, :, None], position[None, None, None, :]
-    hidden: Tensor = (key > query) & causal
+    query, key = position.view(1, 1, -1, 1), position.view(1, 1, 1, -1)
+    hidden = (key > query) & causal
     for mask in masks:
         if mask.layer in (None, layer):
             if mask.kind == "padding-keys":
-                hidden = hidden | (toks == mask.token)[:, None, None, :]
+                hidden = hidden | (toks[:, None, None, :] == mask.token)
             else:
                 hidden = hidden | ((key == query) & (query > 0))
     return hidden & ~(hidden.all(-1, keepdim=True) & (key == query))

@@ -82,6 +82,15 @@ def in_float64(model: Model) -> Model:
     return precise
 
 
+def rounds_to_float32(model: Model) -> bool:
+    """A bridge computes RMSNorm in float32, whatever its dtype."""
+    return (
+        _is_bridge(model)
+        and (final := norm_of(model, "ln_final")) is not None
+        and not final.centres
+    )
+
+
 def _interleave_rotary(weights: Mapping[str, Tensor], shape: Architecture) -> dict[str, Tensor]:
     """Native bridges rotate adjacent coordinates, so bring each rotated pair together."""
     order = torch.arange(shape.d_head)

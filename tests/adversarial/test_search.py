@@ -53,6 +53,16 @@ def test_arenas_worst_confusions(arena, seed):
     assert interp.find_adversarial(arena, goal="confusion", seed=seed)[0].margin <= -70
 
 
+def test_overloading_a_head(model):
+    served, seen = interp.head_roles(model, size=100).tokens("serves")["1.0"], []
+    model.add_perma_hook("hook_embed", lambda x, hook: seen.append(len(x)))
+    found = interp.find_adversarial(model, budget=600, overload="1.0")
+    assert sum(seen) == found.evaluations <= 600
+    assert sum(letter in served for letter in found[0].text) > len(found[0].text) / 2
+    with pytest.raises(InputError, match="serves no token"):
+        interp.find_adversarial(model, overload="0.1")
+
+
 def test_finding_nothing(model):
     found = interp.find_adversarial(model, budget=500, position=1)
     assert not found and found.closest.margin > 0

@@ -113,7 +113,7 @@ def test_the_users_ablation_is_part_of_the_model():
 def test_a_hook_that_cannot_be_followed_is_refused():
     model = random_model()
     model.add_perma_hook("blocks.0.hook_resid_post", lambda x, hook: x.tanh())
-    with pytest.raises(UnsupportedError, match=r"blocks\.0\.hook_resid_post"):
+    with pytest.raises(UnsupportedError, match=r"hooks at blocks\.0\.hook_"):
         interp.dla_by_path(model, random_toks())
 
 

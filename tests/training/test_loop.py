@@ -75,7 +75,7 @@ loop.SECONDS_BETWEEN_SAVES = -1
 writes, sync = iter(range(1, 99)), os.fsync
 os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL) if next(writes) == 16 else sync(file)
 import torch; torch.set_num_threads(1)
-interp.train("first-unique", steps=20, batch_size=8, run_dir=sys.argv[1], progress=False, device="cpu")
+interp.train("first-unique", steps=20, batch_size=8, run_dir=sys.argv[1], device="cpu")
 """
 
 

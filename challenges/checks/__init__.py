@@ -1,0 +1,1 @@
+"""Checks for the exercises. Each works out the truth from the model in hand."""
