@@ -4,7 +4,7 @@ BIN = .venv/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check $(PIP_OPTIONS)
 TEST = -m pytest --numprocesses=2 --quiet
 
-.PHONY: demo test lint lab notebooks test-notebooks test-browser test-packaging test-tl4 fuzz bench
+.PHONY: demo test lint lab notebooks test-notebooks test-browser test-packaging test-gpt2 test-tl4 fuzz bench
 
 demo: .venv/installed
 	$(BIN)/interp report first-unique -o report.html
@@ -24,7 +24,7 @@ lab: .venv/installed
 notebooks: .venv/installed
 	$(BIN)/python notebooks/build.py
 
-test-notebooks test-browser test-packaging: test-%: .venv/installed
+test-notebooks test-browser test-packaging test-gpt2: test-%: .venv/installed
 	$(BIN)/python $(TEST) -m $*
 
 test-tl4: .venv-tl4/installed

@@ -56,6 +56,22 @@ def hooked_transformer(**config):
     return HookedTransformer(HookedTransformerConfig(**shape | config))
 
 
+IOI = "When Mary and John went to the store, John gave a drink to"
+
+
+def load_gpt2():
+    name = "openai-community/gpt2"
+    if not HAS_HOOKED_TRANSFORMER:
+        from transformer_lens.model_bridge import TransformerBridge
+
+        bridge = TransformerBridge.boot_transformers(name, device="cpu")
+        bridge.enable_compatibility_mode(disable_warnings=True)
+        return bridge
+    from transformer_lens import HookedTransformer
+
+    return HookedTransformer.from_pretrained("gpt2", device="cpu")
+
+
 def random_toks(seed=0, batch=3):
     return torch.randint(7, (batch, 6), generator=torch.Generator().manual_seed(seed))
 

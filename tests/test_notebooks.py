@@ -76,8 +76,10 @@ def execute(cells, folder):
 
 
 def rejection(check, expected):
-    body = f"try:\n    {check}\nexcept Exception as error:\n    said = repr(error)\nelse:\n    said = 'accepted'"
-    return new_code_cell(f"{body}\nassert said.startswith('NotYet') and {expected!r} in said, said")
+    attempt = f"said = 'accepted'\ntry: {check}\nexcept Exception as error: said = repr(error)\n"
+    return new_code_cell(
+        f"{attempt}assert said.startswith('NotYet') and {expected!r} in said, said"
+    )
 
 
 @pytest.mark.notebooks

@@ -34,8 +34,8 @@ def find_children(answer: Callable[..., Any]) -> None:
             said, truth = int(said.count_nonzero()), logits[0, names] > 0
             require(
                 said == truth.sum(),
-                f"With {layers} layers at lookahead {lookahead}, the model finds {int(truth.sum())} "
-                f"children, and your function marks {said}.",
+                f"With {layers} layers at lookahead {lookahead}, the model finds "
+                f"{int(truth.sum())} children, and your function marks {said}.",
             )
             same(answer(cache["hook_start"][0, ..., EDGE].clone(), *ends, layers), truth)
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -71,6 +71,21 @@ def task_for(model: Model, task: Task | str | None) -> Task:
             f"{has[0]}, {has[1]} and {has[2]}."
         )
     return task
+
+
+@contextmanager
+def on_task(model: Model, task: Task | str | None) -> Iterator[Task | None]:
+    """For the length of a block, the model reads and shows tokens as a given task does."""
+    require_model(model)
+    own = vars(model).get("interp_record")
+    if task is not None or isinstance(model, PairModel):
+        model.interp_record = replace(record_of(model), task=task_for(model, task))
+    try:
+        yield record_of(model).task
+    finally:
+        vars(model).pop("interp_record", None)
+        if own is not None:
+            model.interp_record = own
 
 
 def device_of(model: Model) -> torch.device:

@@ -4,11 +4,13 @@ import uuid
 from importlib.resources import files
 from typing import Any
 
+from jaxtyping import Int
 from markupsafe import Markup
+from torch import Tensor
 
 from interp.circuits.attention import attention_patterns
 from interp.errors import TooLargeError
-from interp.models.running import as_tokens, record_of, task_for
+from interp.models.running import as_tokens, on_task
 from interp.models.transformer import Model
 from interp.tasks.base import Dataset, Task
 from interp.viz.pages import TEMPLATES
@@ -28,16 +30,18 @@ class AttentionView:
 
 def show_attention(model: Model, inputs: Any, task: Task | str | None = None) -> AttentionView:
     """Every head's attention, plain or info-weighted. With a task, the answers are highlighted."""
-    toks = as_tokens(model, inputs)
+    with on_task(model, task) as chosen:
+        return _view(model, as_tokens(model, inputs), chosen)
+
+
+def _view(model: Model, toks: Int[Tensor, "batch pos"], task: Task | None) -> AttentionView:
     plain = attention_patterns(model, toks[:1])
     if (count := len(toks) * plain.values.numel()) > MOST_WEIGHTS:
         raise TooLargeError(
             f"A view holds {MOST_WEIGHTS:,} attention weights, not {count:,}. Pass fewer inputs."
         )
     views = [attention_patterns(model, toks, info_weighted=weighted) for weighted in (False, True)]
-    answers: list[list[str]] = [[] for _ in toks]
-    if task is not None or record_of(model).task is not None:
-        answers = Dataset(task_for(model, task), toks.cpu()).str_tok_labels
+    answers = Dataset(task, toks.cpu()).str_tok_labels if task else [[] for _ in toks]
     data = {
         "heads": plain.axes["head"],
         "causal": plain.causal,

@@ -43,6 +43,7 @@ def styled(figure: go.Figure, title: str, height: float = 420) -> go.Figure:
         figure.update_layout(
             title={"text": text(title), "font_size": 15, "x": 0.01},
             template="none",
+            autotypenumbers="strict",
             height=int(height),
             margin={"l": 60, "r": 30, "t": 70, "b": 50},
             font_size=12,
@@ -108,6 +109,7 @@ def heatmaps(
             colorbar={"thickness": 12, "len": min(1, 300 / height), "y": 1, "yanchor": "top"},
             hovertemplate=f"{text(y)}: %{{y}}<br>{text(x)}: %{{x}}<br>%{{z:.3g}}<extra></extra>",
             hoverongaps=False,
+            texttemplate="%{z:.2~f}" if len(everything) <= 48 and grid.isfinite().all() else None,
             **scale,
         )
         figure.add_trace(heatmap, **place)

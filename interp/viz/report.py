@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 from interp.errors import InputError, TooLargeError, UnsupportedError
 from interp.files import PathLike, write_atomically
 from interp.models.pair_model import PairModel
-from interp.models.running import as_tokens, record_of, require_model, run_cached, task_for
+from interp.models.running import as_tokens, on_task, record_of, run_cached
 from interp.models.transformer import Model
 from interp.tasks.base import Task
 from interp.viz.pages import TEMPLATES
@@ -24,17 +24,12 @@ def report(
     title: str = "Model report",
 ) -> Path:
     """Write a page that needs no network. Without a task it shows only what the weights tell."""
-    require_model(model)
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"A report's name ends in .html, got {str(path)!r}.")
-    is_pair = isinstance(model, PairModel)
-    subject = Subject(
-        model, task_for(model, task) if task or is_pair or record_of(model).task else None
-    )
-    run_cached(
-        model, as_tokens(model, subject.toks[:1]), ()
-    )  # A broken model is one error, not many.
-    sections = {heading: _exhibits(section) for heading, section in subject.sections().items()}
+    with on_task(model, task) as chosen:
+        subject = Subject(model, chosen)
+        run_cached(model, as_tokens(model, subject.toks[:1]), ())  # A broken model is one error.
+        sections = {heading: _exhibits(section) for heading, section in subject.sections().items()}
     page = TEMPLATES.get_template("report.html").render(
         title=title,
         description=_describe(subject),

@@ -229,6 +229,9 @@ class Subject:
             found,
             "Failures found by search, by kind. Counts follow the search, and are not rates.",
         )
+        if max_len := task.longest_within(VERIFIED_INPUTS):
+            proof = verify(self.model, task, max_len=max_len, progress=False)
+            yield proof.plot(), f"{proof.summary()} These counts are exact."
         if found:
             small = shrink(self.model, task, found[0])
             if isinstance(task, SearchTask):
@@ -238,6 +241,3 @@ class Subject:
                 )
             why = explain_failure(self.model, task, small)
             yield why.plot(), f"The worst failure, shrunk. {why.summary()}. The top rows tipped it."
-        if max_len := task.longest_within(VERIFIED_INPUTS):
-            proof = verify(self.model, task, max_len=max_len, progress=False)
-            yield proof.plot(), f"{proof.summary()} These counts are exact."

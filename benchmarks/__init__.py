@@ -1,0 +1,1 @@
+"""Side-by-side timings. Run `make bench`, or `python -m benchmarks --help`."""

@@ -1,0 +1,272 @@
+"""What is timed. `targets` has rivals to beat; the rest check that cost follows size."""
+
+import itertools
+import tempfile
+from functools import partial as do
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+import interp
+from benchmarks import baselines as usual
+from benchmarks.harness import Case
+from interp.training.recipe import TransformerRecipe
+from tests.helpers import IOI, load_gpt2
+
+TASK, MODEL, PROPAGATOR = (
+    interp.get_task("first-unique"),
+    interp.load_model("first-unique"),
+    interp.load_model("propagator"),
+)
+GAP = {"target": 1, "versus": 2}
+SWEEP = {"by": ("layer", "head", "position"), "denoise": True}
+ONCE, LENS = "one forward pass", "transformer_lens.patching"
+
+
+def search_question(vertices):
+    return interp.get_task("search", vertices=vertices).test_set((vertices - 1) // 2).question()
+
+
+def warm_up():
+    """Imports and compilation happen once, before any process is forked."""
+    for name in interp.__all__:
+        getattr(interp, name)
+    interp.verify(MODEL, max_len=2, progress=False)
+    interp.find_adversarial(PROPAGATOR, budget=100)
+    interp.probe(PROPAGATOR, size=10).plot()
+
+
+def targets():
+    toks = TASK.sample(1000).toks
+    yield Case(
+        "dla_by_path",
+        "1,000 sequences",
+        do(interp.dla_by_path, MODEL, toks),
+        "textbook attribution",
+        do(usual.textbook_attribution, MODEL, toks),
+    )
+    many = TASK.sample(100_000).toks
+    yield Case(
+        "Task.label",
+        "100,000 sequences",
+        do(TASK.label, many),
+        "a Python loop",
+        do(usual.label_in_a_loop, many, 10),
+    )
+    for size in (10, 100, 1000):
+        pair = toks[:size], toks.roll(1, 0)[:size]
+        yield Case(
+            "patch, head by position",
+            f"{size:,} sequences",
+            do(interp.patch, MODEL, *pair, **SWEEP, **GAP),
+            LENS,
+            do(usual.head_by_position, MODEL, *pair),
+        )
+        edges = interp.patch_edges(MODEL, *pair).axes["edge"]
+        yield Case(
+            "patch_edges",
+            f"{size:,} sequences",
+            do(interp.patch_edges, MODEL, *pair, **GAP),
+            "one hook at a time",
+            do(usual.edges_one_at_a_time, MODEL, *pair, edges),
+        )
+    for max_len in (6, 7):
+        sample, count = TASK.sample(500_000).toks[:, : max_len + 1], 10**max_len
+        yield Case(
+            "verify",
+            f"{max_len} letters",
+            do(interp.verify, MODEL, max_len=max_len, progress=False),
+            "batched brute force",
+            do(usual.brute_force, MODEL, TASK, sample),
+            len(sample) / count,
+        )
+    yield Case(
+        "search questions", "100,000 at 49 vertices", do(interp.get_task("search").sample, 100_000)
+    )
+    for vertices in (250, 1000):
+        asked = search_question(vertices).tokens()
+        yield Case(
+            "propagator",
+            f"{vertices:,} vertices",
+            do(PROPAGATOR, asked),
+            "solving for every row",
+            do(usual.every_row, PROPAGATOR, asked),
+        )
+
+
+def gpt2():
+    model, names = load_gpt2(), {"target": " Mary", "versus": " John"}
+    clean, corrupt = model.to_tokens(IOI), model.to_tokens(IOI.replace(", John", ", Mary"))
+    yield Case(
+        "dla_by_path",
+        "top 50 paths",
+        do(interp.dla_by_path, model, clean, position=-1, top_k=50, **names),
+    )
+    yield Case("full_ov_circuits", "factored", do(interp.full_ov_circuits, model))
+    cells = pd.DataFrame(itertools.product(range(12), range(clean.shape[1]), [0])).sample(
+        72, random_state=0
+    )
+    baseline = do(usual.head_by_position, model, clean, corrupt, cells=cells.reset_index(drop=True))
+    yield Case(
+        "patch, head by position",
+        "2,160 cells",
+        do(interp.patch, model, clean, corrupt, **SWEEP, **names),
+        LENS,
+        baseline,
+        72 / 2160,
+    )
+    yield Case(
+        "patch_edges, estimate",
+        "32,491 edges",
+        do(interp.patch_edges, model, clean, corrupt, estimate=True, **names),
+    )
+
+
+def transformer_tools(model, task, shape, n, cheap_only=False):
+    """`n` sequences for the tools that look once, and fewer for those that rerun."""
+    toks, size = task.sample(n).toks, f"{n:,} {shape}"
+    rows = max(1, 10_000 // task.seq_len // (1 + task.seq_len // 40))
+    floor, path = (ONCE, do(usual.forward, model, toks, rows)), {"max_length": 1}
+    yield Case("evaluate", size, do(interp.evaluate, model, task, data=toks), *floor)
+    yield Case("predictions", size, do(interp.predictions, model, toks, task), *floor)
+    yield Case("norm_scales", size, do(interp.norm_scales, model, toks), *floor)
+    yield Case(
+        "full_ov_circuits", size, lambda: interp.full_ov_circuits(model, toks).stacked(), *floor
+    )
+    yield Case(
+        "full_qk_circuits", size, lambda: interp.full_qk_circuits(model, toks)["1.0"], *floor
+    )
+    yield Case(
+        "dla_by_path, top 50",
+        size,
+        do(interp.dla_by_path, model, toks, position=-1, top_k=50, **GAP),
+        *floor,
+    )
+    yield Case("find_adversarial", size, do(interp.find_adversarial, model, task, budget=n), *floor)
+    if cheap_only:
+        return
+    yield Case("head_roles", size, do(interp.head_roles, model, task, size=n), *floor)
+    few, size = toks[: n // 10], f"{n // 10:,} {shape}"
+    other, floor = few.roll(1, 0), (ONCE, do(usual.forward, model, few, rows))
+    yield Case("attention_patterns", size, do(interp.attention_patterns, model, few), *floor)
+    yield Case(
+        "attention_by_path", size, do(interp.attention_by_path, model, few, "1.0", **path), *floor
+    )
+    yield Case("ablate", size, do(interp.ablate, model, few, task=task), *floor)
+    yield Case("patch", size, do(interp.patch, model, few, other, task=task), *floor)
+    yield Case("patch_edges", size, do(interp.patch_edges, model, few, other, task=task), *floor)
+    yield Case(
+        "patch_path",
+        size,
+        do(interp.patch_path, model, few, other, "0.0->1.0.k->logits", task=task),
+        *floor,
+    )
+
+
+def transformers():
+    for n in (1000, 10_000, 100_000):
+        yield from transformer_tools(MODEL, TASK, "first-unique", n, cheap_only=n > 10_000)
+    long = interp.get_task("first-unique", letters="abcdefghijklmnopqrstuvwxyz", seq_len=200)
+    large = TransformerRecipe(task=long, n_layers=4, n_heads=8, d_model=64).build(torch.Generator())
+    for n in (20, 200):
+        yield from transformer_tools(large, long, "of length 200, 4 × 8 heads", n)
+    yield Case(
+        "verify",
+        "4 of 26 letters, 4 × 8 heads",
+        do(interp.verify, large, long, max_len=4, progress=False),
+        "batched brute force",
+        do(usual.brute_force, large, long, long.sample(50_000).toks[:, :5]),
+        50_000 / 26**4,
+    )
+    yield Case("composition_scores", "4 × 8 heads", do(interp.composition_scores, large))
+    for size in (32, 320):
+        yield Case(
+            "find_circuit", f"{size} first-unique", do(interp.find_circuit, MODEL, size=size)
+        )
+    for steps in (100, 1000):
+        yield Case(
+            "train",
+            f"{steps:,} steps",
+            do(interp.train, "first-unique", steps=steps, progress=False),
+        )
+    failure, folder = interp.find_adversarial(MODEL, budget=2000)[0], Path(tempfile.mkdtemp())
+    yield Case("shrink", "one failure", do(interp.shrink, MODEL, TASK, failure))
+    yield Case("explain_failure", "one failure", do(interp.explain_failure, MODEL, TASK, failure))
+    yield Case("harden", "one round", do(interp.harden, MODEL, rounds=1, progress=False))
+    yield Case(
+        "over_training", "13 snapshots", do(interp.over_training, "first-unique", interp.evaluate)
+    )
+    yield Case("show_attention", "8 first-unique", do(interp.show_attention, MODEL, TASK.sample(8)))
+    for shape, model in (("first-unique", MODEL), ("4 × 8 heads", large)):
+        file = interp.save_model(model, folder / f"{model.cfg.n_layers}.safetensors")
+        yield Case("save_model", shape, do(interp.save_model, model, file))
+        yield Case("load_model", shape, do(interp.load_model, file))
+
+
+def graphs():
+    joins, folder = interp.load_model("or-join"), Path(tempfile.mkdtemp())
+    for vertices in (100, 1000):
+        question, size = search_question(vertices), f"{vertices:,} vertices"
+        toks, file = question.tokens(), folder / f"{vertices}.csv"
+        floor = ONCE, do(PROPAGATOR, toks)
+        file.write_text("".join(f"{u},{v}\n" for u, v in question.edges))
+        yield Case(
+            "read_question", size, do(interp.read_question, file, question.start, question.goal)
+        )
+        yield Case(
+            "predict, ask, vertex_logits", size, do(interp.ask, PROPAGATOR, question), *floor
+        )
+        yield Case(
+            "walk_attribution",
+            size,
+            lambda q=question: interp.walk_attribution(PROPAGATOR, q).walks,
+            *floor,
+        )
+        loop = (
+            "a solve for each edge",
+            do(usual.gates_one_at_a_time, PROPAGATOR, toks, 10),
+            10 / len(question.edges),
+        )
+        yield Case(
+            "gate_effects, all pairs",
+            size,
+            lambda q=question: interp.walk_attribution(PROPAGATOR, q).gate_effects,
+            *loop,
+        )
+        yield Case("plot_graph", size, do(interp.plot_graph, question))
+        yield Case("explore", size, do(interp.explore, PROPAGATOR, question))
+    for vertices in (25, 250):
+        question, size = search_question(vertices), f"{vertices} vertices"
+        floor = ONCE, do(joins, question.tokens())
+        for tool in (interp.depth_readout, interp.logit_by_layer, interp.witness_tree):
+            yield Case(tool.__name__, size, do(tool, joins, question), *floor)
+        yield Case(
+            "join_by_middle",
+            size,
+            do(interp.join_by_middle, joins, question, 1, question.start, question.goal),
+            *floor,
+        )
+        yield Case("drive", size, do(interp.drive, PROPAGATOR, question))
+    searcher = interp.load_model("search-transformer")
+    for size in (10, 100):
+        yield Case("probe", f"size={size}", do(interp.probe, joins, size=size))
+        yield Case("path_merging", f"size={size}", do(interp.path_merging, searcher, size=size))
+        yield Case(
+            "accuracy_by_depth", f"size={size}", do(interp.accuracy_by_depth, joins, size=size)
+        )
+        for tool in (interp.depth_law, interp.size_law):
+            yield Case(tool.__name__, f"size={size}", do(tool, size=size))
+        yield Case(
+            "comb_experiment", f"size={size}", do(interp.comb_experiment, PROPAGATOR, size=size)
+        )
+    yield Case("margin_law", "to 512 vertices", interp.margin_law)
+    for budget in (500, 5000):
+        toks = interp.get_task("search").sample(budget).toks
+        yield Case(
+            "find_adversarial",
+            f"{budget:,} graphs",
+            do(interp.find_adversarial, PROPAGATOR, budget=budget),
+            ONCE,
+            do(usual.forward, PROPAGATOR, toks, 16),
+        )

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+import interp
+from tests.helpers import IOI, assert_close, load_gpt2
+
+pytestmark = pytest.mark.gpt2
+NAMES = {"target": " Mary", "versus": " John"}
+
+
+@torch.no_grad()
+def test_the_name_movers():
+    try:
+        gpt2 = load_gpt2()
+    except OSError as error:
+        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    mary, john = map(gpt2.to_single_token, NAMES.values())
+    logits, dla = gpt2(IOI)[0, -1], interp.dla_by_path(gpt2, IOI, position=-1, top_k=50, **NAMES)
+    assert dla.values.shape == (52, 1)
+    assert_close(dla.values.sum(), logits[mary] - logits[john], 1e-4)
+    by_last_head = {}
+    for path in dla.paths[:-2]:
+        last = path.split("->")[-1]
+        by_last_head[last] = by_last_head.get(last, 0) + dla[path].item()
+    assert set(sorted(by_last_head, key=by_last_head.get)[-2:]) == {"9.9", "9.6"}
+
+    circuits = interp.full_ov_circuits(gpt2)
+    assert circuits.copying_score("9.9") > 0.9 and circuits.copying_score("10.7") < -0.9
+    corrupt = IOI.replace(", John", ", Mary")
+    heads = interp.patch(gpt2, IOI, corrupt, at={"position": -1, "layer": 9}, by="head", **NAMES)
+    edges = interp.patch_edges(gpt2, IOI, corrupt, ["9.9->logits", "8.6->9.9.q"], **NAMES)
+    assert heads.values.argmin() == 9 and edges.values.max() < -0.2
