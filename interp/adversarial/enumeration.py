@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.adversarial.failures import is_causal
 from interp.circuits.exactness import tolerance
 from interp.circuits.folded import Folded
-from interp.circuits.step import embed, final_stream, sibling_step
+from interp.circuits.step import embed, run_steps, sibling_step
 from interp.limits import chunk_rows
 from interp.models.masks import hidden_keys
 from interp.models.running import flushing_denormals, require_numbers
@@ -89,7 +89,7 @@ class Enumerator:
         margins = torch.full((len(toks),), torch.inf, dtype=torch.float64)
         if isinstance(model, Folded):
             if logits is None:
-                logits = model.unembed(final_stream(model, toks.to(model.W_E.device))[:, -1])
+                logits = run_steps(model, toks.to(model.W_E.device))[0][:, -1]
             rows, _, valid = self.task.final_answers(toks)
             logits = require_numbers(logits).cpu()
             found = answer_margin(logits if len(rows) == len(toks) else logits[rows], valid)

@@ -11,10 +11,11 @@ from torch import Tensor
 from interp.circuits.exactness import require_agreement, require_sum
 from interp.circuits.folded import fold
 from interp.circuits.paths import heads_of, label_of, list_paths, parse_head
+from interp.circuits.step import runner
 from interp.circuits.trace import Trace, nodes_of
 from interp.limits import chunk_rows, require_memory
 from interp.models.masks import hidden_keys
-from interp.models.running import as_tokens, rows_per_chunk, run_cached
+from interp.models.running import as_tokens, rows_per_chunk
 from interp.models.transformer import Model, rotate
 from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled
@@ -34,12 +35,13 @@ def attention_patterns(model: Model, toks: Any, *, info_weighted: bool = False) 
     That weight is ‖v W_O‖ at the key over the largest such norm for the head in that sequence.
     """
     folded, toks = fold(model), as_tokens(model, toks)
+    run = runner(model, toks)
     heads, (batch, length) = heads_of(folded), toks.shape
     require_memory("The patterns", 4 * len(heads) * batch * length**2, "Pass fewer sequences.")
     values = folded.W_E.new_empty(len(folded.layers), folded.n_heads, batch, length, length)
     names = [f"blocks.{i}.attn.hook_{x}" for i in range(len(values)) for x in ("pattern", "v")]
     for first in range(0, batch, step := rows_per_chunk(model, toks)):
-        cache = run_cached(model, toks[first : first + step], names)[1]
+        cache = run(toks[first : first + step], names)[1]
         for index, layer in enumerate(folded.layers):
             pattern, v = (cache[f"blocks.{index}.attn.hook_{x}"] for x in ("pattern", "v"))
             if info_weighted:
@@ -96,6 +98,7 @@ def attention_by_path(
     torch.Size([1, 5, 5])
     """
     folded, toks = fold(model), as_tokens(model, toks)
+    run = runner(model, toks)
     folded.require("Splitting attention scores", folded.score_obstacle)
     node, (batch, length) = parse_head(folded, head), toks.shape
     layer, site = folded.layers[node.layer], f"blocks.{node.layer}.attn"
@@ -111,7 +114,10 @@ def attention_by_path(
     hidden = hidden_keys(folded.masks, node.layer, toks, folded.causal)[:, 0].expand(batch, -1, -1)
     for first in range(0, batch, step := min(rows_per_chunk(model, toks), chunk_rows(per_row))):
         rows = slice(first, first + step)
-        trace, sides = Trace(model, folded, toks[rows], [f"{site}.hook_q", f"{site}.hook_k"]), []
+        trace, sides = (
+            Trace(model, folded, run, toks[rows], [f"{site}.hook_q", f"{site}.hook_k"]),
+            [],
+        )
         for name, reader in (("q", layer.q.head(node.unit)), ("k", layer.k.head(node.unit))):
             terms = trace.split(node.layer, reader.W, paths) / trace.scales[node.layer]
             terms[len(labels) - 1] = terms[-1] + reader.b

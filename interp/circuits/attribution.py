@@ -13,6 +13,7 @@ from interp.circuits.exactness import require_sum
 from interp.circuits.folded import fold
 from interp.circuits.paths import MAX_PATHS, label_of, list_paths
 from interp.circuits.readout import make_readout
+from interp.circuits.step import runner
 from interp.circuits.trace import Trace, nodes_of
 from interp.errors import InputError, TooLargeError, require_count
 from interp.limits import chunk_rows, require_memory
@@ -91,16 +92,19 @@ def dla_by_path(
     if target is None:
         axes["output"] = Vocabulary(model, toks, outputs=True)
     per_row = len(axes["path"]) * toks.shape[1] * len(unembed.raw_bias)
+    directions = len(axes["path"]) * (20 if top_k else 3) * unembed.raw_weight.numel()
     require_memory(
         f"Attribution over {len(axes['path']):,} terms",
-        max(torch.Size(map(len, axes.values())).numel(), 3 * per_row) * folded.W_E.element_size(),
+        max(torch.Size(map(len, axes.values())).numel(), 3 * per_row, directions)
+        * folded.W_E.element_size(),
         "Shrink it with target=, position=, max_length= or top_k=, or pass fewer sequences.",
     )
+    run = runner(model, toks)
     step = min(rows_per_chunk(model, toks) // 2 or 1, chunk_rows(per_row // 2))
 
     if top_k is not None:
         rows = slice(rows_per_chunk(model, toks))
-        trace = Trace(model, folded, toks[rows])
+        trace = Trace(model, folded, run, toks[rows])
 
         def weigh(values: Tensor) -> Tensor:
             asked = readout.pick((values / trace.scales[-1])[:, :, readout.positions], rows)
@@ -111,7 +115,7 @@ def dla_by_path(
 
     def chunks(inputs: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         for first in range(0, len(inputs), step):
-            trace = Trace(model, folded, inputs[first : first + step])
+            trace = Trace(model, folded, run, inputs[first : first + step])
             terms = trace.split(depth, unembed.W, paths)[:, :, readout.positions]
             terms /= trace.scales[-1][:, readout.positions]
             terms[len(labels)] = terms[-1] + unembed.b

@@ -9,8 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.circuits.folded import COPY_BELOW, Folded, fold
+from interp.circuits.step import runner
 from interp.circuits.trace import read_scales, scale_hooks
-from interp.models.running import as_tokens, record_of, rows_per_chunk, run_cached
+from interp.models.running import as_tokens, record_of, rows_per_chunk
 from interp.models.transformer import Model
 from interp.results import Labelled
 
@@ -64,8 +65,9 @@ def measure_scales(model: Model, folded: Folded, toks: Any) -> Scales:
         generator = torch.Generator().manual_seed(42)
         toks, source = torch.randint(len(folded.W_E), shape, generator=generator), "uniform random"
     toks, names = as_tokens(model, toks), list(filter(None, scale_hooks(folded)))
+    run = runner(model, toks)
     parts = [
-        torch.stack(read_scales(folded, run_cached(model, chunk, names)[1], chunk.shape))[..., 0]
+        torch.stack(read_scales(folded, run(chunk, names)[1], chunk.shape))[..., 0]
         for chunk in toks.split(rows_per_chunk(model, toks))
     ]
     axes: dict[str, Any] = {"norm": [*(f"layer {i}" for i in range(len(folded.layers))), "final"]}

@@ -16,7 +16,7 @@ from torch import Tensor
 from interp.circuits.exactness import tolerance
 from interp.circuits.folded import Folded
 from interp.circuits.paths import HOOK, MLP, Node, Path, heads_of, in_order
-from interp.models.running import run_cached
+from interp.circuits.step import Runner
 from interp.models.transformer import Model
 
 Direction = Float[Tensor, "d_model column"]
@@ -50,7 +50,12 @@ def read_scales(folded: Folded, cache: dict[str, Tensor], shape: Sequence[int]) 
 
 class Trace:
     def __init__(
-        self, model: Model, folded: Folded, toks: Int[Tensor, "batch pos"], also: Sequence[str] = ()
+        self,
+        model: Model,
+        folded: Folded,
+        run: Runner,
+        toks: Int[Tensor, "batch pos"],
+        also: Sequence[str] = (),
     ) -> None:
         self.folded, layers = folded, range(len(folded.layers))
         self.nodes = nodes_of(model, folded, len(layers))
@@ -61,7 +66,7 @@ class Trace:
             if not node.is_head:
                 part = "hook_mlp_out" if node.unit == MLP else "attn.hook_v"
                 names.append(f"blocks.{node.layer}.{part}")
-        self.logits, self.cache = run_cached(model, toks, names)
+        self.logits, self.cache = run(toks, names)
         self.scales = read_scales(folded, self.cache, toks.shape)
         self.patterns = [self.cache[f"blocks.{i}.attn.hook_pattern"].to(folded.W_E) for i in layers]
         self.z = [self.cache[f"blocks.{i}.attn.hook_z"] for i in layers]
@@ -91,10 +96,12 @@ class Trace:
         for layer, pattern, scale in zip(
             self.folded.layers, self.patterns, self.scales, strict=False
         ):
-            v = (streams[-1] @ layer.v.W.movedim(1, 0).flatten(1)) / scale + layer.v.b.flatten()
-            zs.append(
-                (pattern @ v.unflatten(2, (len(layer.W_O), -1)).transpose(1, 2)).transpose(1, 2)
-            )
+            read = streams[-1] @ layer.v.W.movedim(1, 0).flatten(1)
+            if read.any() or layer.v.b.any():
+                values = torch.addcdiv(layer.v.b.flatten(), read, scale).chunk(len(layer.W_O), 2)
+                zs.append(torch.stack([*map(torch.bmm, pattern.unbind(1), values)], 2))
+            else:  # As in the first layer of a folded model. The stream stays one constant.
+                zs.append(read.new_zeros(1, 1, *layer.v.b.shape))
             streams.append(zs[-1].flatten(2) @ layer.W_O.flatten(0, 1) + (streams[-1] + layer.b_O))
         return streams, zs
 
@@ -112,8 +119,8 @@ class Trace:
 
     def _carry(self, head: Node, values: Tensor) -> Tensor:
         """Move values [batch, pos, ...] along a head's attention."""
-        scaled = values.flatten(2) / self.scales[head.layer]
-        return (self.patterns[head.layer][:, head.unit] @ scaled).view_as(values)
+        weights = self.patterns[head.layer][:, head.unit] / self.scales[head.layer].mT
+        return (weights @ values.flatten(2)).view(values.shape)
 
     def _head_totals(
         self, layer: int, direction: Direction
@@ -133,12 +140,23 @@ class Trace:
         suffixes = {path[start:] for path in paths for start in range(len(path))}
         rest = len(paths)
 
-        def arriving(
-            below: int, direction: Direction, suffix: Path
-        ) -> Iterator[tuple[list[int], Tensor]]:
+        directions = {(): direction}
+        for suffix in sorted(suffixes, key=len):
+            if suffix[0].is_head:
+                directions[suffix] = self._pull_back(suffix[0], directions[suffix[1:]])
+        projected: dict[tuple[Path, Path], Tensor] = {}
+        for source, stream in self._sources_under(
+            below
+        ):  # One product for all of a source's paths.
+            onward = [s for s in directions if not (s and source) or s[0].layer > source[0].layer]
+            product = stream @ torch.cat([directions[suffix] for suffix in onward], 1)
+            parts = product.unflatten(2, (len(onward), -1)).split(1, 2)
+            projected |= {(source, s): part for s, part in zip(onward, parts, strict=True)}
+
+        def arriving(below: int, suffix: Path) -> Iterator[tuple[list[int], Tensor]]:
             left_out = []
-            for source, stream in self._sources_under(below):
-                value = (stream @ direction)[:, :, None]
+            for source, _ in self._sources_under(below):
+                value = projected[source, suffix]
                 if source + suffix in slots:
                     yield [slots[source + suffix]], value
                 else:
@@ -149,20 +167,18 @@ class Trace:
                     if (longer := (head := Node(layer, unit), *suffix)) not in suffixes:
                         closed.append(unit)
                         continue
-                    where, values = zip(
-                        *arriving(layer, self._pull_back(head, direction), longer), strict=True
-                    )
+                    where, values = zip(*arriving(layer, longer), strict=True)
                     together = values[0] if len(values) == 1 else torch.cat(values, 2)
                     yield [*itertools.chain(*where)], self._carry(head, together)
                 if closed:
-                    left_out.append(self._head_totals(layer, direction)[:, :, closed])
+                    left_out.append(self._head_totals(layer, directions[suffix])[:, :, closed])
             if left_out:
                 yield [rest], torch.cat(left_out, 2).sum(2, keepdim=True)
 
         bias = self.bias(below, direction)
         terms = bias.new_empty(len(paths) + 2, *bias.shape)
         terms[rest], terms[-1] = 0, bias
-        for where, values in arriving(below, direction, ()):
+        for where, values in arriving(below, ()):
             for slot, value in zip(where, values.unbind(2), strict=True):
                 terms[slot].add_(value) if slot == rest else terms[slot].copy_(value)
         return terms

@@ -80,6 +80,17 @@ def test_targets_positions_and_means():
         assert_close(interp.dla_by_path(model, toks, subtract_mean=given).values, whole - mean)
 
 
+@each_variant
+def test_a_large_batch_goes_through_block_steps_to_the_same_result(variant, monkeypatch):
+    model, toks = random_model(variant), random_toks(batch=40)
+    tools = interp.dla_by_path, interp.norm_scales, interp.attention_patterns
+    tools += (lambda *given: interp.attention_by_path(*given, f"{model.cfg.n_layers - 1}.0"),)
+    own = [tool(model, toks).values for tool in tools]
+    monkeypatch.setattr("interp.limits.CHUNK_ELEMENTS", 5000)
+    for tool, expected in zip(tools, own, strict=True):
+        assert_close(tool(model, toks).values, expected, precision(variant))
+
+
 def test_chunks_change_nothing(monkeypatch):
     model, toks = random_model("mlp"), random_toks(batch=7)
     whole = interp.dla_by_path(model, toks, target=toks, subtract_mean=True).values

@@ -25,7 +25,11 @@ def test_the_name_movers():
     assert set(sorted(by_last_head, key=by_last_head.get)[-2:]) == {"9.9", "9.6"}
 
     circuits = interp.full_ov_circuits(gpt2)
-    assert circuits.copying_score("9.9") > 0.9 and circuits.copying_score("10.7") < -0.9
+    eigenvalues = torch.linalg.eigvals(gpt2.W_O[9, 9] @ gpt2.W_U @ gpt2.W_E @ gpt2.W_V[9, 9])
+    assert_close(
+        circuits.copying_score("9.9"), eigenvalues.sum().real / eigenvalues.abs().sum(), 1e-3
+    )
+    assert circuits.top_tokens("9.9", " Mary", k=1).axes["token"] == [" Mary"]
     corrupt = IOI.replace(", John", ", Mary")
     heads = interp.patch(gpt2, IOI, corrupt, at={"position": -1, "layer": 9}, by="head", **NAMES)
     edges = interp.patch_edges(gpt2, IOI, corrupt, ["9.9->logits", "8.6->9.9.q"], **NAMES)

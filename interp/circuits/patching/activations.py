@@ -124,9 +124,9 @@ def _by_id(inputs: Any, toks: Tensor, metric: dict[str, Any]) -> dict[str, Any]:
     return metric
 
 
-def _patcher(cells: Cells, some: Tensor, layer: int, new: Tensor, start: int) -> Edit:
+def _patcher(cells: Cells, some: Tensor, new: Tensor, start: int) -> Edit:
     """One copy for each cell, seen from position `start` on."""
-    mask = cells.mask(some, layer, new.shape[2:]).to(new.device)
+    mask = cells.mask(some, new.shape[2:]).to(new.device)
     return overwrite(mask[:, :, start:] if mask.shape[2] > 1 else mask, new[:, :, start:])
 
 
@@ -164,7 +164,7 @@ def _intervene(
                 first, start = divmod(group, base.shape[1])
                 for part in (groups == group).nonzero()[:, 0].split(run.most_copies):
                     edits = {
-                        name: _patcher(cells, wanted[part], layer, new[name], start)
+                        name: _patcher(cells, wanted[part], new[name], start)
                         for layer, name in cells.names.items()
                         if layer == first or "layer" not in cells.axes
                     }

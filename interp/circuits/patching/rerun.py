@@ -1,7 +1,7 @@
 """Running inputs again under many edits at once, and reusing what an edit cannot change."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,14 @@ from torch import Tensor
 
 from interp.circuits.folded import Folded
 from interp.circuits.patching.metrics import Logits, Metric
-from interp.circuits.step import SITES, block_step, embed, fast_view
+from interp.circuits.step import (
+    AFTER_MIXING,
+    BEFORE_MIXING,
+    block_step,
+    embed,
+    fast_view,
+    finish_step,
+)
 from interp.errors import InputError
 from interp.limits import require_memory
 from interp.models.masks import hidden_keys
@@ -77,7 +84,7 @@ class Rerun:
     def record(self, names: Collection[str]) -> "Rerun":
         """Run once without edits, keeping the logits and these activations."""
         if self.folded is not None:
-            parts = ("hook_resid_pre", "attn.hook_k", "attn.hook_v")
+            parts = ("hook_resid_pre", "attn.hook_k", "attn.hook_v", "attn.hook_z")
             names = [*names, *(f"blocks.{i}.{p}" for i in range(len(self.hidden)) for p in parts)]
             self.final = f"blocks.{len(self.hidden) - 1}.hook_resid_post"
             names.append(self.final)
@@ -97,28 +104,10 @@ class Rerun:
         """Narrowed logits. `early` edits act before the user's hooks, and `edits` after them."""
         if self.folded is None:
             return self._through_model(edits, copies, early or {})
-        stages = (early or {}, edits)
-
-        def hook(layer: int, site: str, x: Tensor) -> Tensor:
-            for stage in stages:
-                if (edit := stage.get(f"blocks.{layer}.{site}")) and (new := edit(x)) is not None:
-                    x = new
-            return x
-
-        first = min(layer_of(name) for stage in stages for name in stage)
-        resid = self.cache[f"blocks.{first}.hook_resid_pre"][:, :, start:]
-        for index in range(first, len(self.hidden)):
-            past = None
-            if start:
-                k, v = (self.cache[f"blocks.{index}.attn.hook_{x}"][:, :, :start] for x in "kv")
-                past = k, v
-            hidden = self.hidden[index][:, :, start:]
-            resid, _ = block_step(
-                self.folded.layers[index], resid, hidden, past, partial(hook, index)
-            )
         wanted = range(self.toks.shape[1])[self.readout.positions]
-        new = self.unembed(resid[:, :, max(0, wanted.start - start) : max(0, wanted.stop - start)])
-        new = new.expand(copies, -1, -1, -1)
+        shown = slice(max(0, wanted.start - start), max(0, wanted.stop - start))
+        final = self._through_steps(self.folded, (early or {}, edits), start, shown)
+        new = self.unembed(final).expand(copies, -1, -1, -1)
         if start <= wanted.start:
             return new
         return torch.cat(
@@ -128,6 +117,37 @@ class Rerun:
     def from_final(self, edit: Callable[[Tensor], Tensor]) -> Logits:
         """The logits when only the finished stream is edited, which needs no block."""
         return self.unembed(edit(self.cache[self.final])[:, :, self.readout.positions])
+
+    def _through_steps(
+        self, folded: Folded, stages: Sequence[Edits], start: int, shown: slice
+    ) -> Float[Tensor, "copy batch shown d_model"]:
+        def hook(layer: int, site: str, x: Tensor) -> Tensor:
+            for stage in stages:
+                if (edit := stage.get(f"blocks.{layer}.{site}")) and (new := edit(x)) is not None:
+                    x = new
+            return x
+
+        def edited(layer: int, sites: Sequence[str]) -> bool:
+            return any(f"blocks.{layer}.{site}" in stage for stage in stages for site in sites)
+
+        def known(layer: int, site: str, positions: slice) -> Tensor:
+            return self.cache[f"blocks.{layer}.{site}"][:, :, positions]
+
+        first = min(layer_of(name) for stage in stages for name in stage)
+        resid, before = known(first, "hook_resid_pre", slice(start, None)), slice(start)
+        for index, layer in list(enumerate(folded.layers))[first:]:
+            here, past = partial(hook, index), None
+            if index == first and not edited(index, BEFORE_MIXING):
+                z = here("attn.hook_z", known(index, "attn.hook_z", slice(start, None)))
+                resid = finish_step(layer, resid, z.flatten(-2), here)
+                continue
+            if start:
+                past = known(index, "attn.hook_k", before), known(index, "attn.hook_v", before)
+            hidden = self.hidden[index][:, :, start:]
+            if layer is folded.layers[-1] and not edited(index, AFTER_MIXING):
+                return block_step(layer, resid, hidden, past, here, shown)[0]
+            resid = block_step(layer, resid, hidden, past, here)[0]
+        return resid[:, :, shown]
 
     def _through_model(self, edits: Edits, copies: int, early: Edits) -> Logits:
         def stacked(edit: Edit, x: Tensor) -> Tensor | None:
@@ -144,7 +164,10 @@ class Rerun:
 
 def view_for(model: Model, toks: Tensor, names: Collection[str]) -> Folded | None:
     """Folded weights, if block steps reproduce the model and offer all these hooks."""
-    offered = all(layer_of(name) >= 0 and name.split(".", 2)[2] in SITES for name in names)
+    offered = all(
+        layer_of(name) >= 0 and name.split(".", 2)[2] in BEFORE_MIXING + AFTER_MIXING
+        for name in names
+    )
     return fast_view(model, toks) if offered and not isinstance(model, PairModel) else None
 
 

@@ -89,36 +89,30 @@ class Cells:
                 "Use fewer axes in by=, or narrow them with at=."
             )
         self.names = {index: names[index] for index in self.chosen["layer"].tolist()}
-
-    def coordinates(self, cells: Int[Tensor, " cell"]) -> dict[str, Int[Tensor, " cell"]]:
+        grid = (
+            torch.meshgrid(*(self.chosen[axis] for axis in self.axes), indexing="ij") if by else ()
+        )
+        self.places = {axis: index.flatten() for axis, index in zip(self.axes, grid, strict=True)}
         """Each cell's index along each `by` axis of the activation."""
-        places = torch.unravel_index(cells, self.shape) if self.axes else ()
-        return {axis: self.chosen[axis][i] for axis, i in zip(self.axes, places, strict=True)}
+        self.limited = [axis for axis in self.inner if axis in by or axis in at]
 
     def first(self, axis: str, cells: Int[Tensor, " cell"]) -> Int[Tensor, " cell"]:
         """The lowest index that each cell touches along an axis."""
-        lowest = int(self.chosen[axis].min()) if axis in self.chosen else 0
-        return self.coordinates(cells).get(axis, torch.full_like(cells, lowest))
+        if axis in self.places:
+            return self.places[axis][cells]
+        return torch.full_like(cells, int(self.chosen[axis].min()) if axis in self.chosen else 0)
 
-    def _along(self, axis: str, size: int, places: Tensor | None) -> Bool[Tensor, "_cell size"]:
-        index = torch.arange(size)
-        return (
-            torch.isin(index, self.chosen[axis])[None]
-            if places is None
-            else index == places[:, None]
-        )
-
-    def mask(
-        self, cells: Tensor, layer: int, sizes: Sequence[int]
-    ) -> Bool[Tensor, "cell 1 *inner"]:
-        """What each cell covers in one layer's activation."""
-        places = self.coordinates(cells)
-        mask = self._along("layer", layer + 1, places.get("layer"))[:, layer].expand(len(cells))
-        for done, (axis, size) in enumerate(zip(self.inner, sizes, strict=True)):
-            along = self._along(axis, size, places.get(axis))
-            along = along[:, :1] if along.all() else along
-            mask = mask[..., None] & along.view(len(along), *[1] * done, -1)
-        return mask[:, None]
+    def mask(self, cells: Tensor, sizes: Sequence[int]) -> Bool[Tensor, "cell 1 *inner"]:
+        """What each cell covers in an activation of its layer. Whole axes have size 1."""
+        mask = torch.ones(len(cells), 1, *[1] * len(sizes), dtype=torch.bool)
+        for axis in self.limited:
+            dim = self.inner.index(axis)
+            wanted = (
+                self.places[axis][cells, None] if axis in self.places else self.chosen[axis][None]
+            )
+            along = (torch.arange(sizes[dim])[:, None] == wanted[:, None]).any(2)
+            mask = mask & along.view(len(along), 1, *[1] * dim, -1, *[1] * (len(sizes) - dim - 1))
+        return mask
 
     def totals(self, values: Tensor, sizes: Sequence[int]) -> Tensor:
         """From values [chosen layer, *inner] to their sum over each cell."""

@@ -176,7 +176,8 @@ class WiredRun:
 
         needed = {h for h, w in wiring.written.items() if w.stop > settled and used[w].any()}
         for hook in reading:
-            needed |= {f"blocks.{layer_of(hook)}.hook_{part}" for part in ("resid_pre", "attn_out")}
+            parts = ("resid_pre", "attn_out")[: 1 + hook.endswith("mlp_out")]
+            needed |= {f"blocks.{layer_of(hook)}.hook_{part}" for part in parts}
         writes: dict[str, Edit] = {hook: partial(edit, hook) for hook in reading}
         notes = recorders(needed | ({keep} if keep else set()), live)
         if reading[0].endswith("resid_post") and self.run.folded is not None:
