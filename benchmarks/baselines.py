@@ -84,12 +84,3 @@ def brute_force(model, task, toks):
 
 def every_row(model, toks):
     return model.run_with_hooks(toks, fwd_hooks=[("blocks.0.hook_walks", lambda x, hook: None)])
-
-
-def gates_one_at_a_time(model, toks, count):
-    for gate in range(count):
-        hook = (
-            "blocks.0.hook_raw_gates",
-            lambda raw, hook, gate=gate: raw[0, gate, 0, 0].zero_() and None,
-        )
-        model.run_with_hooks(toks, fwd_hooks=[hook])

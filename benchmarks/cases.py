@@ -223,11 +223,7 @@ def graphs():
             lambda q=question: interp.walk_attribution(PROPAGATOR, q).walks,
             *floor,
         )
-        loop = (
-            "a solve for each edge",
-            do(usual.gates_one_at_a_time, PROPAGATOR, toks, 10),
-            10 / len(question.edges),
-        )
+        loop = "a forward pass for each edge", floor[1], 1 / len(question.edges)
         yield Case(
             "gate_effects, all pairs",
             size,

@@ -63,5 +63,5 @@ def table(title: str, cases: Any, only: str) -> None:
             if case.baseline is not None:
                 theirs = measure(case.baseline)[0] / case.share
                 comparison = f"{theirs:.3g} | {theirs / seconds:.3g}"
-            row = f"{case.name} | {case.size} | {seconds:.3g} | {memory:.0f} | {case.against} | {comparison}"
-            print(f"| {row} |", flush=True)
+            row = case.name, case.size, f"{seconds:.3g}", f"{memory:.0f}", case.against, comparison
+            print(f"| {' | '.join(row)} |", flush=True)

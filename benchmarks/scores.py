@@ -13,7 +13,8 @@ REFERENCE = os.environ.get("INTERP_REFERENCE_DIR")
 
 def _right(model, size, **settings):
     task = interp.get_task("search", **settings)
-    return f"{score(model, task, task.sample(size, seed=2027).toks).right.double().mean():.2%} of {size:,}"
+    right = score(model, task, task.sample(size, seed=2027).toks).right
+    return f"{right.double().mean():.2%} of {size:,}"
 
 
 def checkpoints():
@@ -40,16 +41,14 @@ def checkpoints():
             toks, random = shuffled_reference(Path(REFERENCE), size)
             right = score(model, interp.get_task("search", vertices=size), toks).right.double()
             print(
-                f"the authors' at {size}: {right[~random].mean():.2%}, random {right[random].mean():.2%}"
+                f"authors' {size}: {right[~random].mean():.2%}, random {right[random].mean():.2%}"
             )
 
 
 def training():
     for seed in range(5):
         record = interp.record_of(interp.train("propagator", seed, progress=False)).training
-        print(
-            f"propagator, seed {seed}: {record['examples']:,} examples, {record['attempt']} restarts"
-        )
+        print(f"seed {seed}: {record['examples']:,} examples, {record['attempt']} restarts")
 
 
 def attacks():
@@ -65,6 +64,6 @@ def attacks():
                     for seed in range(5)
                 ]
                 print(
-                    f"budget {budget}, overload {head}: mean {statistics.mean(worst):.1f}, weakest {max(worst):.1f}"
+                    f"{budget}, {head}: mean {statistics.mean(worst):.1f}, weakest {max(worst):.1f}"
                 )
     print(interp.harden(interp.load_model("first-unique"), progress=False))

@@ -77,7 +77,7 @@ class OpenExplorer:
         return started
 
     def wait_for(self, text):
-        shown = "text => [...document.querySelectorAll('.jp-OutputArea')].some(x => x.textContent.includes(text))"
+        shown = "text => document.querySelector('.jp-OutputArea')?.textContent.includes(text)"
         self.page.wait_for_function(shown, arg=text, timeout=120_000)
 
 

@@ -102,7 +102,7 @@ def mean_ablation(answer: Callable[..., Any], model: Any) -> None:
 
 def _last_call(model: Any, text: Any) -> tuple[str, str, float]:
     data = TASK.dataset(text)
-    logits, right = model(data.toks)[0, -1], data.labels[0, -1]
+    logits, right = model(data.toks)[0, -1], int(data.labels[0, -1])
     return TASK.vocab[right], TASK.vocab[logits.argmax()], float(logits[right] - logits.max())
 
 

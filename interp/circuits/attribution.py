@@ -92,7 +92,7 @@ def dla_by_path(
     if target is None:
         axes["output"] = Vocabulary(model, toks, outputs=True)
     per_row = len(axes["path"]) * toks.shape[1] * len(unembed.raw_bias)
-    directions = len(axes["path"]) * (20 if top_k else 3) * unembed.raw_weight.numel()
+    directions = (20 * (top_k or 0) + depth) * unembed.raw_weight.numel()
     require_memory(
         f"Attribution over {len(axes['path']):,} terms",
         max(torch.Size(map(len, axes.values())).numel(), 3 * per_row, directions)

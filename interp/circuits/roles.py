@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -12,20 +13,22 @@ from interp.circuits.attention import attention_patterns
 from interp.circuits.folded import Folded, fold
 from interp.circuits.ov import full_ov_circuits
 from interp.circuits.patching.activations import mean_activations
+from interp.circuits.patching.metrics import make_metric
+from interp.circuits.patching.rerun import Rerun, view_for
 from interp.circuits.paths import Node, heads_of, label_of
 from interp.models.masks import hidden_keys
 from interp.models.running import (
     as_tokens,
-    editing,
+    at_answers,
     inspecting,
     overwrite,
     rows_per_chunk,
     task_for,
 )
-from interp.models.scoring import answer_margin, run_task
+from interp.models.scoring import answer_margin
 from interp.models.transformer import Model
 from interp.results import Labelled, Result, find_label
-from interp.tasks.base import Task
+from interp.tasks.base import Answers, Task
 
 HABITS = ("duplicate-token", "previous-token", "early-token", "self-attending")
 EXCESS = 0.1
@@ -104,28 +107,20 @@ def head_roles(
         scores |= {"copying": own, "suppressing": own, "serves": strongest}
         holds |= {"copying": strong & (own > 0), "suppressing": strong & (own < 0)}
         holds["serves"] = free & (strongest == strongest.amax(0))
-    means = mean_activations(model, toks, [_z(head) for head in heads[:: folded.n_heads]])
-    answers, logits = run_task(model, task, toks)
-    before = answer_margin(logits, answers.valid) > 0
-
-    def change(head: Node, queries: Bool[Tensor, " token"]) -> Tensor:
-        return (
-            _right_without(model, task, toks, head, means[_z(head)], queries).float()
-            - before.float()
-        )
-
+    held = [(i, role, x[i]) for i in range(len(heads)) for role, x in holds.items() if x[i].any()]
+    ablations = [(heads[i], chosen | (role not in HABITS)) for i, role, chosen in held]
     statements = []
-    for index, head in enumerate(heads):
-        without = None
-        for role, chosen in ((role, x[index]) for role, x in holds.items() if x[index].any()):
-            if role in HABITS:
-                ablated = change(head, chosen)
-            else:
-                without = change(head, chosen | True) if without is None else without
-                ablated = without[answers.valid[:, chosen].any(1)]
-            tokens = tuple(task.vocab[token] for token in chosen.nonzero()[:, 0].tolist())
-            score = float(scores[role][index, chosen].mean())
-            statements.append(Role(str(head), role, tokens, score, float(ablated.mean())))
+    for (index, role, chosen), (change, count) in zip(
+        held, _ablated(model, task, toks, ablations), strict=True
+    ):
+        effect = (
+            change[-1] / count[-1]
+            if role in HABITS
+            else change[:-1][chosen].sum() / count[:-1][chosen].sum()
+        )
+        tokens = tuple(task.vocab[token] for token in chosen.nonzero()[:, 0].tolist())
+        score = float(scores[role][index, chosen].mean())
+        statements.append(Role(str(heads[index]), role, tokens, score, float(effect)))
     axes: dict[str, Any] = {"role": list(scores), "head": [*map(str, heads)], "token": task.vocab}
     return HeadRoles(tuple(statements), Labelled("Role", torch.stack([*scores.values()]), axes))
 
@@ -172,18 +167,38 @@ def own_logits(model: Model, heads: list[Node], toks: Tensor) -> tuple[Tensor, T
     return torch.stack(own).float().cpu(), torch.stack(strongest).float().cpu()
 
 
-def _right_without(
-    model: Model,
-    task: Task,
-    toks: Tensor,
-    head: Node,
-    mean: Tensor,
-    queries: Bool[Tensor, " token"],
-) -> Bool[Tensor, " answer"]:
-    right, unit = [], torch.arange(mean.shape[1], device=toks.device) == head.unit
-    for chunk in toks.split(rows_per_chunk(model, toks)):
-        where = (queries.to(toks.device)[chunk][..., None] & unit)[..., None]
-        with inspecting(model), editing(model, {_z(head): overwrite(where, mean)}):
-            answers, logits = run_task(model, task, chunk)
-        right.append(answer_margin(logits, answers.valid) > 0)
-    return torch.cat(right)
+def _ablated(
+    model: Model, task: Task, toks: Tensor, ablations: list[tuple[Node, Bool[Tensor, " token"]]]
+) -> list[tuple[Tensor, Tensor]]:
+    """For each head and set of query tokens: the change in right answers, and out of how many.
+
+    Both are counted for each output that is a right answer, and lastly for all answers.
+    """
+    if not ablations:
+        return []
+    names = sorted({_z(head) for head, _ in ablations})
+    means, view = mean_activations(model, toks, names), view_for(model, toks, names)
+    metric, units = make_metric(model, toks, metric="kl"), torch.arange(model.cfg.n_heads)
+    keys = [(head, tuple(queries.tolist())) for head, queries in ablations]
+    changes, count = dict.fromkeys(keys, torch.zeros(())), torch.zeros(())
+    with inspecting(model):
+        for chunk in toks.split(rows_per_chunk(model, toks)):
+            run, answers = (
+                Rerun(model, view, chunk, metric).record(names),
+                task.answers(chunk.cpu()),
+            )
+            groups = F.pad(answers.valid, (0, 1), value=True).float()
+            before, count = _right(run.logits, answers), count + groups.sum(0)
+            for head, queries in changes:
+                where = torch.tensor(queries)[chunk.cpu()][..., None] & (units == head.unit)
+                after = run(
+                    {_z(head): overwrite(where[..., None].to(chunk.device), means[_z(head)])}
+                )
+                changes[head, queries] = (
+                    changes[head, queries] + (_right(after, answers) - before) @ groups
+                )
+    return [(changes[key], count) for key in keys]
+
+
+def _right(logits: Float[Tensor, "1 batch pos out"], answers: Answers) -> Float[Tensor, " answer"]:
+    return (answer_margin(at_answers(logits[0].cpu(), answers), answers.valid) > 0).float()

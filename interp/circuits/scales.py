@@ -1,6 +1,7 @@
 """Norm scales over a dataset. Virtual circuits use their means, and so are a summary."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -28,7 +29,7 @@ class Scales(Labelled):
         """Without position 0, which is unlike the others."""
         return self.values[:, :, min(1, self.values.shape[2] - 1) :].flatten(1)
 
-    @property
+    @cached_property
     def mean(self) -> Float[Tensor, " norm"]:
         return self.typical.mean(1)
 

@@ -118,7 +118,7 @@ def finish_step(layer: Layer, resid: Tensor, z: Float[Tensor, "... heads"], hook
 
 
 def fast_view(model: Model, toks: Int[Tensor, "batch pos"]) -> Folded | None:
-    """Folded weights, if stepping through them gives the model's own logits on a few inputs."""
+    """Folded weights, if steps through them give the model's own logits on a few inputs."""
     if hooked_sites(model):
         return None
     try:

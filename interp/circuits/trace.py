@@ -70,6 +70,7 @@ class Trace:
         self.scales = read_scales(folded, self.cache, toks.shape)
         self.patterns = [self.cache[f"blocks.{i}.attn.hook_pattern"].to(folded.W_E) for i in layers]
         self.z = [self.cache[f"blocks.{i}.attn.hook_z"] for i in layers]
+        self._unbiased_z: dict[int, Tensor] = {}
         self.sources: dict[Path, Tensor] = {(): self.cache[start]}
         if not layers and folded.W_pos is not None:
             self.sources[()] = self.cache[start] + folded.W_pos[: toks.shape[1]]
@@ -105,10 +106,6 @@ class Trace:
             streams.append(zs[-1].flatten(2) @ layer.W_O.flatten(0, 1) + (streams[-1] + layer.b_O))
         return streams, zs
 
-    @cached_property
-    def _unbiased_z(self) -> list[Tensor]:
-        return [z - bias for z, bias in zip(self.z, self._biases[1], strict=True)]
-
     def bias(self, below: int, direction: Direction) -> Values:
         """The part of the stream before a layer that starts from a bias."""
         return (self._biases[0][below] @ direction).expand(*self.sources[()].shape[:2], -1)
@@ -126,8 +123,11 @@ class Trace:
         self, layer: int, direction: Direction
     ) -> Float[Tensor, "batch pos head column"]:
         """For each head of a layer, the sum of all paths that end in it."""
+        if layer not in self._unbiased_z:
+            self._unbiased_z[layer] = (self.z[layer] - self._biases[1][layer]).flatten(0, 1)
         through = self.folded.layers[layer].W_O @ direction
-        return torch.einsum("bphd,hdc->bphc", self._unbiased_z[layer], through)
+        totals = self._unbiased_z[layer].transpose(0, 1) @ through
+        return totals.transpose(0, 1).unflatten(0, self.z[layer].shape[:2])
 
     def _sources_under(self, below: int) -> Iterator[tuple[Path, Stream]]:
         return ((path, x) for path, x in self.sources.items() if not path or path[0].layer < below)
@@ -140,45 +140,32 @@ class Trace:
         suffixes = {path[start:] for path in paths for start in range(len(path))}
         rest = len(paths)
 
-        directions = {(): direction}
-        for suffix in sorted(suffixes, key=len):
-            if suffix[0].is_head:
-                directions[suffix] = self._pull_back(suffix[0], directions[suffix[1:]])
-        projected: dict[tuple[Path, Path], Tensor] = {}
-        for source, stream in self._sources_under(
-            below
-        ):  # One product for all of a source's paths.
-            onward = [s for s in directions if not (s and source) or s[0].layer > source[0].layer]
-            product = stream @ torch.cat([directions[suffix] for suffix in onward], 1)
-            parts = product.unflatten(2, (len(onward), -1)).split(1, 2)
-            projected |= {(source, s): part for s, part in zip(onward, parts, strict=True)}
-
-        def arriving(below: int, suffix: Path) -> Iterator[tuple[list[int], Tensor]]:
-            left_out = []
-            for source, _ in self._sources_under(below):
-                value = projected[source, suffix]
-                if source + suffix in slots:
-                    yield [slots[source + suffix]], value
-                else:
-                    left_out.append(value)
+        def arriving(
+            below: int, direction: Direction, suffix: Path
+        ) -> Iterator[tuple[list[int], Tensor]]:
+            ends = {source: (x @ direction)[:, :, None] for source, x in self._sources_under(below)}
             for layer in range(below):
-                closed = []
-                for unit in range(self.folded.n_heads):
-                    if (longer := (head := Node(layer, unit), *suffix)) not in suffixes:
-                        closed.append(unit)
-                        continue
-                    where, values = zip(*arriving(layer, longer), strict=True)
-                    together = values[0] if len(values) == 1 else torch.cat(values, 2)
-                    yield [*itertools.chain(*where)], self._carry(head, together)
-                if closed:
-                    left_out.append(self._head_totals(layer, directions[suffix])[:, :, closed])
+                heads = [Node(layer, unit) for unit in range(self.folded.n_heads)]
+                # Only one path ends in a head of layer 0, so there is nothing to open there.
+                opened = [head for head in heads if layer and (head, *suffix) in suffixes]
+                for head in opened:
+                    inner = arriving(layer, self._pull_back(head, direction), (head, *suffix))
+                    where, values = zip(*inner, strict=True)
+                    yield [*itertools.chain(*where)], self._carry(head, torch.cat(values, 2))
+                if len(opened) < len(heads):
+                    totals = self._head_totals(layer, direction).split(1, 2)
+                    ends |= {(head,): totals[head.unit] for head in heads if head not in opened}
+            left_out = [value for start, value in ends.items() if start + suffix not in slots]
+            yield from (
+                ([slots[s + suffix]], value) for s, value in ends.items() if s + suffix in slots
+            )
             if left_out:
                 yield [rest], torch.cat(left_out, 2).sum(2, keepdim=True)
 
         bias = self.bias(below, direction)
         terms = bias.new_empty(len(paths) + 2, *bias.shape)
         terms[rest], terms[-1] = 0, bias
-        for where, values in arriving(below, ()):
+        for where, values in arriving(below, direction, ()):
             for slot, value in zip(where, values.unbind(2), strict=True):
                 terms[slot].add_(value) if slot == rest else terms[slot].copy_(value)
         return terms

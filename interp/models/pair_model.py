@@ -112,7 +112,10 @@ class PairModel(HookedRootModule):
         parsed = Question.parse(question) if isinstance(question, str) else question
         return parsed.tokens(self.cfg.vertices)
 
-    def forward(self, toks: Any, loops: int | None = None) -> Float[Tensor, "batch name"]:
+    def forward(
+        self, toks: Any, loops: int | None = None, one_row: bool = False
+    ) -> Float[Tensor, "batch name"]:
+        """With `one_row`, the last layer makes only the current vertex's row even for its hooks."""
         toks = to_tokens(toks, self.encode).to(self.w.device)
         slots = find_slots(toks)
         if loops is not None and not (self.cfg.looped and 1 <= loops <= len(self.blocks)):
@@ -127,7 +130,7 @@ class PairModel(HookedRootModule):
         z, present = self.hook_start(self.start(toks, slots)), slots.present
         for block in blocks:
             z = block(z, present)
-        if any(point._forward_hooks or point._backward_hooks for point in last.children()):
+        if not one_row and any(x._forward_hooks or x._backward_hooks for x in last.children()):
             row = only_row(last(z, present), slots.current)
         else:
             row = last(z, present, slots.current)

@@ -77,15 +77,15 @@ def task_for(model: Model, task: Task | str | None) -> Task:
 def on_task(model: Model, task: Task | str | None) -> Iterator[Task | None]:
     """For the length of a block, the model reads and shows tokens as a given task does."""
     require_model(model)
-    own = vars(model).get("interp_record")
-    if task is not None or isinstance(model, PairModel):
-        model.interp_record = replace(record_of(model), task=task_for(model, task))
+    own = record_of(model)
+    if task is None and not isinstance(model, PairModel):
+        yield own.task
+        return
+    model.interp_record = replace(own, task=task_for(model, task))
     try:
-        yield record_of(model).task
+        yield model.interp_record.task
     finally:
-        vars(model).pop("interp_record", None)
-        if own is not None:
-            model.interp_record = own
+        model.interp_record = own
 
 
 def device_of(model: Model) -> torch.device:
@@ -164,12 +164,12 @@ def inspecting(model: Model, grad: bool = False) -> Iterator[None]:
 
 
 def run_cached(
-    model: Model, toks: Int[Tensor, "batch pos"], names: Collection[str]
+    model: Model, toks: Int[Tensor, "batch pos"], names: Collection[str], **options: Any
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The model's own logits, and the named activations after the user's hooks."""
     cache: dict[str, Tensor] = {}
     with inspecting(model), editing(model, recorders(names, cache)):
-        return require_numbers(model(toks)), cache
+        return require_numbers(model(toks, **options)), cache
 
 
 def recorders(names: Collection[str], cache: dict[str, Tensor]) -> dict[str, Edit]:

@@ -1,7 +1,7 @@
 """What is asked: the `Task` class and the built-in tasks."""
 
 import inspect
-from typing import Any
+from typing import Any, Literal, overload
 
 from interp.errors import unknown
 from interp.tasks.base import Task
@@ -11,6 +11,10 @@ from interp.tasks.search.task import SearchTask
 TASKS: dict[str, type[Task]] = {"first-unique": FirstUnique, "search": SearchTask}
 
 
+@overload
+def get_task(name: Literal["search"], **settings: Any) -> SearchTask: ...
+@overload
+def get_task(name: str, **settings: Any) -> Task: ...
 def get_task(name: str, **settings: Any) -> Task:
     """A built-in task by name.
 

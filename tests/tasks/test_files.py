@@ -29,6 +29,7 @@ PLAIN = "Home,Old Mill\nHome,Park\nPark,Lake\n"
         "sep=,\n# a comment, with a comma\n" + PLAIN,
         "id,to,from,km\n1,Old Mill,Home,2\n2,Park,Home,3\n3,Lake,Park,\n",
         PLAIN + "Home,Park\n",
+        "```\n" + PLAIN.replace(" ", "\xa0") + "```",
     ],
 )
 def test_edge_lists_as_people_save_them(tmp_path, text):
@@ -70,7 +71,11 @@ def test_names_that_look_like_markers_or_headers():
         ("a\na,b\nb,c", "a", "c", "Line 1: expected an edge"),
         ("a,b\n,c", "a", "c", "Line 2"),
         ("a,b,1\nb,c,2", "a", "c", "add a header"),
-        ("a,b\nB,c", "a", "c", "Line 2: 'B' and 'b' differ only in case"),
+        ("a,b\nB,c", "a", "c", "Line 2: 'B' and 'b' differ only in how"),
+        ("a,b\nb.,c", "a", "c", "Line 2: 'b.' and 'b'"),
+        ("a,b\nｂ,c", "a", "c", "Line 2: 'ｂ' and 'b'"),
+        ('from,to,km\na,"b\nb",2\na,c,1', "a", "c", "Line 2: its quotes"),
+        ("1,2\n2,#N/A\n2,3", "1", "3", "Line 2: '#N/A' is a missing value"),
         ("a,b\nc,b", "a", "c", "cannot be reached"),
         ("a,b", "a", "z", "Unknown goal vertex 'z'"),
         ("a,b", None, None, "Give a start and a goal"),

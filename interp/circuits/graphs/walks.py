@@ -38,6 +38,7 @@ class WalkAttribution(Result):
 
     run: PairRun
     cache: dict[str, Tensor]
+    """The gates of all pairs, and the current vertex's row of the other activations."""
     channel: int
     target: Hashable
     versus: Hashable
@@ -59,13 +60,11 @@ class WalkAttribution(Result):
 
     @property
     def source(self) -> Labelled:
-        return Labelled(
-            "Source", self._part("source")[self.run.current], {"vertex": self.run.names}
-        )
+        return Labelled("Source", self._part("source"), {"vertex": self.run.names})
 
     @property
     def total(self) -> float:
-        return float(self._part("walks")[self.run.current, self.run.slot(self.target)])
+        return float(self._part("walks")[self.run.slot(self.target)])
 
     @cached_property
     def by_length(self) -> Labelled:
@@ -74,7 +73,7 @@ class WalkAttribution(Result):
         for _ in gates:
             rows.append(rows[-1] @ gates)
         rows[-1] = sum_walks(rows[-1][None, None, :, None], gates[None, ..., None]).flatten()
-        values, own = torch.stack(rows), self._part("walks")[self.run.current]
+        values, own = torch.stack(rows), self._part("walks")
         logs = ((x + 1e-280).log() for x in (values.sum(0), own))
         require_agreement(self.run.model, "The walk sum by length", next(logs), next(logs))
         axes: dict[str, Any] = {"length": [*range(len(gates)), "longer"], "vertex": self.run.names}
@@ -99,7 +98,7 @@ class WalkAttribution(Result):
         if sites := set(hooked_sites(run.model)) - {*HOOKS[:2], HOOKS[3]}:
             raise UnsupportedError(f"Gate effects cannot follow the hook at {sites.pop()}.")
         pair = [run.slot(self.target), run.slot(self.versus)]
-        z, now = (self.cache[name][run.current, pair] for name in (HOOKS[0], HOOKS[-1]))
+        z, now = (self.cache[name][pair] for name in (HOOKS[0], HOOKS[-1]))
 
         def lead(sums: Float[Tensor, "case 2"]) -> Float[Tensor, " case"]:
             walks, state = now.repeat(1, len(sums), 1, 1), z.expand(1, len(sums), -1, -1)
@@ -176,9 +175,11 @@ def walk_attribution(
     if len(model.blocks) != 1 or not isinstance(model.blocks[0], PropagatorLayer):
         raise UnsupportedError("Walks are for a one-layer propagator. Try witness_tree.")
     run = PairRun(in_float64(model), question)
-    cache = run.record(HOOKS)
+    cache = run.record(HOOKS, one_row=not hooked_sites(model))
+    for name in (HOOKS[0], *HOOKS[3:]):
+        cache[name] = cache[name][run.current % len(cache[name])].clone()
     ours, rival = run.contest(target, versus)
-    logs = (cache[HOOKS[-1]][run.current] + model.blocks[0].floor).log()
+    logs = (cache[HOOKS[-1]] + model.blocks[0].floor).log()
     wrong = set(run.question.children) - {*run.question.answers, run.names[ours]}
     leads = logs[ours] - logs[[*map(run.slot, wrong)] or [rival]].amax(0)
     chosen = (

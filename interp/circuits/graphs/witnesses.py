@@ -133,7 +133,9 @@ def witness_tree(model: Model, question: Any, target: Hashable = None) -> Witnes
     with inspecting(model):
         slot = run.contest(target, None)[0]
         direction = through_norm(model.blocks[-1], cache[states[-1]][run.current, slot], model.w)
-        return WitnessTree(grow(run.current, slot, run.depth, direction), run.question)
+        root = grow(run.current, slot, run.depth, direction)
+    cache.clear()  # grow refers to itself, and would keep all of this until a collection.
+    return WitnessTree(root, run.question)
 
 
 def _pull_back(

@@ -18,7 +18,9 @@ from interp.results import Result
 from interp.tasks.base import Task
 
 EXACT_UP_TO = 100
-"""With more edges than this left, they are ranked by gradient and dropped a tenth at a time."""
+"""A model with more edges has them ranked by gradient, and dropped a tenth at a time."""
+REMEASURED = 8
+"""After each drop, this many of the cheapest edges are measured again."""
 RANDOM_CIRCUITS, CURVE_POINTS = 5, 24
 
 
@@ -113,19 +115,16 @@ def find_circuit(
 
 def _by_need(chunks: list[Chunk], edges: list[str], loss: Metric) -> list[str]:
     """All edges, with the last to be dropped first."""
-    left, dropped = list(edges), list[str]()
+    left, dropped, cost = list(edges), list[str](), dict[str, float]()
     while left:
         if len(edges) <= EXACT_UP_TO:
-            costs = sum(
-                measure_sets(chunk, [[*dropped, edge] for edge in left]) for chunk in chunks
-            )
-            cost, count = dict(zip(left, torch.as_tensor(costs).tolist(), strict=True)), 1
+            fresh, count = left[:REMEASURED] if dropped else left, 1
+            sets = [dropped, *([*dropped, edge] for edge in fresh)]
+            now, *then = torch.stack([measure_sets(c, sets) for c in chunks]).sum(0).tolist()
+            cost |= {edge: value - now for edge, value in zip(fresh, then, strict=True)}
         else:
-            costs = sum(edge_slopes(chunk, dropped, loss).abs() for chunk in chunks)
-            cost, count = (
-                dict(zip(edges, torch.as_tensor(costs).tolist(), strict=True)),
-                1 + len(left) // 10,
-            )
+            slopes = torch.stack([edge_slopes(c, dropped, loss) for c in chunks]).sum(0).abs()
+            cost, count = dict(zip(edges, slopes.tolist(), strict=True)), 1 + len(left) // 10
         left.sort(key=cost.__getitem__)
         left, dropped = left[count:], dropped + left[:count]
     return dropped[::-1]

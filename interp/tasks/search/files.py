@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
@@ -28,6 +29,7 @@ TARGETS = {
 }
 
 _TOKEN_LINE = re.compile(r"(?i)^\s*(?:pad\b|E\s+\d+\s+\d+|E\d+\s+\d+\s*[EQ]\s*\d)")
+_NO_VALUE = re.compile(r"(?i)nan|n/?a|null|-?inf(inity)?|#[a-z/0]+[!?]?")
 Row = tuple[int, list[str]]
 """A line's number and its fields."""
 
@@ -57,7 +59,7 @@ def parse_graph(text: str, start: Hashable = None, goal: Hashable = None) -> Que
     """
     if "\0" in text:
         raise InputError("It holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    lines = re.split(r"\r\n?|\n", text)
+    lines = re.split(r"\r\n?|\n", text.replace("\xa0", " "))
     if (first := next((i for i, x in enumerate(lines) if _TOKEN_LINE.match(x)), None)) is not None:
         body = [x * (i >= first and not x.lstrip().startswith("#")) for i, x in enumerate(lines)]
         if not any(re.search(r"(?i)\bE\s*\d", x) for x in lines[:first]) and not _is_list(body):
@@ -76,22 +78,27 @@ def _is_list(lines: Sequence[str]) -> bool:
 
 
 def _spelling(name: Hashable) -> str:
-    return " ".join(str(name).split()).casefold()
+    """Names that agree in this may be one vertex, typed in two ways."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold().rstrip(".")
 
 
 def _number(name: str) -> int | None:
-    match = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0+)?", name.strip())
+    match = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0+)?([eE]\+00)?", name.strip())
     return int(match[1]) if match else None
 
 
-def _split(number: int, line: str, separator: str) -> list[str]:
+def _split(line: str, separator: str) -> list[str] | None:
+    """None if its quotes do not pair up."""
     if len(separator) > 1:
         line, separator = line.replace(separator, "\t"), "\t"
     line = " ".join(line.split()) if separator == " " else line
     try:
-        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error as error:
-        raise InputError(f"Line {number}: {error}.") from error
+        fields = next(
+            csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True, strict=True),
+            [],
+        )
+    except csv.Error:
+        return None
     fields = [field.strip() for field in fields]
     while fields and fields[-1] in ("", "{}"):  # networkx writes {} after each edge.
         fields.pop()
@@ -103,16 +110,18 @@ def _rows(lines: Sequence[str]) -> list[Row]:
     kept = [
         (number, line)
         for number, line in enumerate(lines, start=1)
-        if not re.fullmatch(r"(?i)[\s,;|\"]*|\s*[#%](\s.*|[#%].*)?|sep=.\s*", line)
+        if not re.fullmatch(r"(?i)[\s,;|\"]*|\s*[#%](\s.*|[#%].*)?|sep=.\s*|```\w*", line)
     ]
     sample = kept[:200]
 
     def splits(separator: str) -> int:
-        return sum(len(_split(number, line, separator)) > 1 for number, line in sample)
+        return sum(len(_split(line, separator) or ()) > 1 for _, line in sample)
 
     separator = max(SEPARATORS[:-1], key=splits)
     separator = separator if 2 * splits(separator) >= max(1, len(sample) - 1) else " "
-    rows = [(number, _split(number, line, separator)) for number, line in kept]
+    rows = [(number, _split(line, separator)) for number, line in kept]
+    if broken := [number for number, fields in rows if fields is None]:
+        raise InputError(f"Line {broken[0]}: its quotes do not pair up. A name cannot span lines.")
     return [(number, fields) for number, fields in rows if fields]
 
 
@@ -169,9 +178,14 @@ def _edge_list(lines: Sequence[str]) -> list[tuple[Hashable, Hashable]]:
         for name in (fields[source], fields[target]):
             if (known := spelt.setdefault(_spelling(name), name)) != name:
                 raise InputError(
-                    f"Line {number}: {name!r} and {known!r} differ only in case or spacing. Spell "
-                    "them alike if they are one vertex, or rename one."
+                    f"Line {number}: {name!r} and {known!r} differ only in how they are typed. "
+                    "Spell them alike if they are one vertex, or rename one."
                 )
-    numbered = all(_number(name) is not None for name in spelt)
-    read = _number if numbered else str
+    words = [name for name in spelt.values() if _number(name) is None]
+    if len(words) < len(spelt) and (gaps := [word for word in words if _NO_VALUE.fullmatch(word)]):
+        number = next(
+            number for number, fields in rows if gaps[0] in (fields[source], fields[target])
+        )
+        raise InputError(f"Line {number}: {gaps[0]!r} is a missing value among numbered vertices.")
+    read = str if words else _number
     return [(read(fields[source]), read(fields[target])) for _, fields in rows]

@@ -1,0 +1,64 @@
+"""The manual's examples run, and its links and list of names are whole."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import plotly.graph_objects as go
+import pytest
+from typer.testing import CliRunner
+
+import interp
+from interp.cli import app
+from tests.helpers import needs_hooked_transformer
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, kind):
+    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(go.Figure, "show", go.Figure.to_json)
+    exec("\n".join(blocks(page, "python")), names := {"__name__": "example"})
+    assert names["interp"] is interp
+
+
+@pytest.mark.gpt2
+@needs_hooked_transformer
+def test_the_gpt2_example():
+    (example,), names = blocks(ROOT / "docs/circuits.md", "python gpt2"), {"interp": interp}
+    try:
+        exec(example, names)
+    except OSError as error:
+        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    assert names["gpt2"].cfg.n_layers == 12
+
+
+def test_command_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for line in blocks(ROOT / "docs/reference.md", "sh")[0].splitlines():
+        if line.startswith("interp "):
+            CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False)
+        else:
+            subprocess.run(line, shell=True, check=True)
+    assert {"report.html", "accuracy.html", "failures.csv", "mine.safetensors"} <= {
+        file.name for file in tmp_path.iterdir()
+    }
+
+
+def test_every_public_name_is_listed():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in interp.__all__ if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([\w-]+))?\)", page.read_text()):
+        assert (file := page.parent / target).exists()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text().lower()
