@@ -19,7 +19,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 lab: .venv/installed
-	$(BIN)/jupyter lab challenges
+	$(BIN)/jupyter lab --allow-root challenges
 
 notebooks: .venv/installed
 	$(BIN)/python notebooks/build.py

@@ -45,11 +45,11 @@ from .models.pair_layers import PropagatorLayer as PropagatorLayer
 from .models.pair_layers import SummedLayer as SummedLayer
 from .models.pair_model import PairConfig as PairConfig
 from .models.pair_model import PairModel as PairModel
+from .models.records import record_of as record_of
 from .models.routes import ask as ask
 from .models.routes import drive as drive
 from .models.routes import predict as predict
 from .models.routes import vertex_logits as vertex_logits
-from .models.running import record_of as record_of
 from .results import Labelled as Labelled
 from .tasks import get_task as get_task
 from .tasks.base import Task as Task

@@ -16,7 +16,7 @@ from interp.circuits.paths import count_paths
 from interp.circuits.trace import nodes_of
 from interp.errors import InputError
 from interp.models.pair_model import PairModel
-from interp.models.running import task_for
+from interp.models.records import task_for
 from interp.models.scoring import answer_margin, run_task
 from interp.models.transformer import Model
 from interp.results import Labelled

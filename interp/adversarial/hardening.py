@@ -14,7 +14,8 @@ from interp.adversarial.verification import verify
 from interp.errors import UnsupportedError, require_count
 from interp.models.checkpoints import describe, rebuild
 from interp.models.evaluation import evaluate, task_inputs
-from interp.models.running import device_of, hooked_sites, record_of, task_for
+from interp.models.records import record_of, task_for
+from interp.models.running import device_of, hooked_sites
 from interp.models.transformer import Model
 from interp.results import Result
 from interp.tasks.base import Task

@@ -12,7 +12,7 @@ from interp.adversarial.goals import Calls, Goal, make_goal
 from interp.adversarial.guidance import overloading
 from interp.errors import InputError, TooLargeError, require_count
 from interp.models.evaluation import task_inputs
-from interp.models.running import task_for
+from interp.models.records import task_for
 from interp.models.transformer import Model
 from interp.tasks.base import Task
 

@@ -7,7 +7,7 @@ from interp.adversarial.failures import Failure, judge_each, without_tail
 from interp.adversarial.goals import Goal
 from interp.errors import InputError
 from interp.models.evaluation import task_inputs
-from interp.models.running import task_for
+from interp.models.records import task_for
 from interp.models.transformer import Model
 from interp.tasks.base import Task
 

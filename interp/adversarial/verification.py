@@ -22,7 +22,8 @@ from interp.circuits.folded import fold
 from interp.circuits.step import fast_view
 from interp.errors import InputError, TooLargeError, UnsupportedError, require_count
 from interp.files import PathLike, write_atomically
-from interp.models.running import as_tokens, hooked_sites, run_cached, task_for
+from interp.models.records import task_for
+from interp.models.running import as_tokens, hooked_sites, run_cached
 from interp.models.transformer import Model, in_float64, masks_of
 from interp.results import Result
 from interp.tasks.base import Task

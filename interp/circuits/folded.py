@@ -18,7 +18,7 @@ from torch import Tensor
 
 from interp.errors import UnsupportedError
 from interp.models.masks import Mask
-from interp.models.running import require_model
+from interp.models.records import require_model
 from interp.models.transformer import (
     Model,
     Norm,

@@ -17,14 +17,8 @@ from interp.circuits.patching.metrics import make_metric
 from interp.circuits.patching.rerun import Rerun, view_for
 from interp.circuits.paths import Node, heads_of, label_of
 from interp.models.masks import hidden_keys
-from interp.models.running import (
-    as_tokens,
-    at_answers,
-    inspecting,
-    overwrite,
-    rows_per_chunk,
-    task_for,
-)
+from interp.models.records import task_for
+from interp.models.running import as_tokens, at_answers, inspecting, overwrite, rows_per_chunk
 from interp.models.scoring import answer_margin
 from interp.models.transformer import Model
 from interp.results import Labelled, Result, find_label

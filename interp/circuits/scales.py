@@ -12,7 +12,8 @@ from torch import Tensor
 from interp.circuits.folded import COPY_BELOW, Folded, fold
 from interp.circuits.step import runner
 from interp.circuits.trace import read_scales, scale_hooks
-from interp.models.running import as_tokens, record_of, rows_per_chunk
+from interp.models.records import record_of
+from interp.models.running import as_tokens, rows_per_chunk
 from interp.models.transformer import Model
 from interp.results import Labelled
 

@@ -149,7 +149,7 @@ def runner(model: Model, toks: Int[Tensor, "batch pos"]) -> Runner:
 def run_steps(
     folded: Folded, toks: Int[Tensor, "batch pos"], names: Collection[str] = ()
 ) -> tuple[Float[Tensor, "batch pos out"], dict[str, Tensor]]:
-    """As `run_cached`. Besides a step's hooks, it offers patterns and the scales that paths meet."""
+    """As `run_cached`, for a step's hooks, the patterns, and the scales that paths meet."""
     resid, cache = embed(folded, toks, slice(toks.shape[1])), {}
 
     def keep(block: str, site: str, activation: Tensor) -> Tensor:

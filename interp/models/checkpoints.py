@@ -16,7 +16,8 @@ from interp.files import PathLike, write_atomically
 from interp.models.architecture import Architecture, require_weights
 from interp.models.masks import Mask
 from interp.models.pair_model import PairConfig, PairModel
-from interp.models.running import Record, hooked_sites, record_of, require_model, same_predictions
+from interp.models.records import Record, record_of, require_model
+from interp.models.running import hooked_sites, same_predictions
 from interp.models.transformer import (
     Model,
     attach_masks,

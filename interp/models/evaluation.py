@@ -11,7 +11,8 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.limits import require_memory
-from interp.models.running import as_tokens, task_for
+from interp.models.records import task_for
+from interp.models.running import as_tokens
 from interp.models.scoring import run_task, score
 from interp.models.transformer import Model
 from interp.results import Labelled, Result, find_label

@@ -10,7 +10,8 @@ from interp.errors import CheckpointError, InputError, InterpError, TooLargeErro
 from interp.files import PathLike
 from interp.models.checkpoints import read_tensors, rebuild
 from interp.models.importers import read_paper_export, read_state_dict
-from interp.models.running import record_of, same_predictions, task_for
+from interp.models.records import record_of, task_for
+from interp.models.running import same_predictions
 from interp.models.transformer import Model, fold_and_centre, is_transformer
 from interp.tasks.base import Task
 

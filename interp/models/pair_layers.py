@@ -14,13 +14,13 @@ from abc import ABC, abstractmethod
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 State = Float[Tensor, "batch n n d"]
 Rows = Float[Tensor, "batch _rows n d"]
-Present = Bool[Tensor, "batch n"]
+Present = Bool[Tensor, "batch _n"]
 Row = Int[Tensor, " batch"] | None
 
 EPS = 1e-6
@@ -47,7 +47,7 @@ def matrix(generator: torch.Generator | None, fan_in: int, fan_out: int) -> nn.P
     return normal(generator, fan_in, fan_out, std=fan_in**-0.5)
 
 
-def only_row(x: Float[Tensor, "batch n n d"], row: Row) -> Rows:
+def only_row(x: Shaped[Tensor, "batch n n d"], row: Row) -> Shaped[Tensor, "batch _rows n d"]:
     if row is None:
         return x
     return x.movedim(-1, 0)[:, torch.arange(len(x), device=x.device), row, None].movedim(0, -1)
@@ -66,7 +66,7 @@ class PairLayer(nn.Module, ABC):
         self.hook_mlp_hidden, self.hook_mlp_out = HookPoint(), HookPoint()
         self.hook_state = HookPoint()
 
-    def norm(self, z: Rows) -> Rows:
+    def norm(self, z: Float[Tensor, "*pair d"]) -> Float[Tensor, "*pair d"]:
         return norm(z) if self.normalises else z
 
     def activate(self, x: Float[Tensor, "*pair d_mlp"]) -> Float[Tensor, "*pair d_mlp"]:
@@ -97,7 +97,7 @@ class TriangleLayer(PairLayer):
         self.a, self.b = matrix(generator, d, d), matrix(generator, d, d)
         self.hook_left, self.hook_right, self.hook_sum = HookPoint(), HookPoint(), HookPoint()
 
-    def squash(self, x: Rows) -> Rows:
+    def squash(self, x: Float[Tensor, "*pair d"]) -> Float[Tensor, "*pair d"]:
         return x
 
     @abstractmethod
@@ -129,7 +129,7 @@ class OrJoinLayer(TriangleLayer):
         super().__init__(d, d_mlp, generator)
         self.om, self.o = nn.Parameter(torch.ones(d)), matrix(generator, d, d)
 
-    def squash(self, x: Rows) -> Rows:
+    def squash(self, x: Float[Tensor, "*pair d"]) -> Float[Tensor, "*pair d"]:
         return x.sigmoid()
 
     def finish(self, total: Rows, present: Present) -> Rows:
@@ -170,7 +170,7 @@ class PropagatorLayer(PairLayer):
         source = (mix(only_row(t, row), self.ps) + self.psb).sigmoid() * only_row(both, row)
         return self.read(self.hook_walks(sum_walks(self.hook_source(source), gates).to(t.dtype)))
 
-    def read(self, walks: Rows) -> Rows:
+    def read(self, walks: Float[Tensor, "*pair channel"]) -> Float[Tensor, "*pair d"]:
         features = torch.cat([(walks + self.floor).log(), 1 - (-walks).exp()], dim=-1)
         return mix(features, self.po)
 

@@ -66,7 +66,7 @@ class StartState(nn.Module):
     ):
         super().__init__()
         self.pool, std, near = vertices or pool, d_embed**-0.5, len(NEAR_OFFSETS)
-        self.tok = normal(generator, self.pool + 5, d_embed, std=1)
+        self.tok = normal(generator, self.pool + 5, d_embed, std=1.0)
         self.pos = normal(generator, 3 * vertices + 5, d_embed, std=0.5) if vertices else None
         self.C = normal(generator, 2, d_embed, d_embed, std=std / 2)
         self.U, self.V = (normal(generator, d_embed, d, rank, std=std) for _ in range(2))

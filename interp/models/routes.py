@@ -10,7 +10,8 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.models.pair_model import PairModel
-from interp.models.running import as_tokens, record_of, require_model, run_cached
+from interp.models.records import record_of, require_model
+from interp.models.running import as_tokens, run_cached
 from interp.models.transformer import Model
 from interp.results import Labelled, Result
 from interp.tasks.search.layout import size_of

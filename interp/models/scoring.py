@@ -30,14 +30,14 @@ class Scores(NamedTuple):
 
 
 def answer_loss(
-    logits: Float[Tensor, "*answer out"], valid: Bool[Tensor, "*answer out"]
+    logits: Float[Tensor, "*answer out"], valid: Bool[Tensor, "_answer out"]
 ) -> Float[Tensor, "*answer"]:
     """Minus the log of the total probability of the right answers."""
     return -logits.log_softmax(-1).masked_fill(~valid, -torch.inf).logsumexp(-1)
 
 
 def answer_margin(
-    logits: Float[Tensor, "*answer out"], valid: Bool[Tensor, "*answer out"]
+    logits: Float[Tensor, "*answer out"], valid: Bool[Tensor, "_answer out"]
 ) -> Float[Tensor, "*answer"]:
     """The best right logit less the best wrong one."""
     return logits.where(valid, -torch.inf).amax(-1) - logits.masked_fill(valid, -torch.inf).amax(-1)

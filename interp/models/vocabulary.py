@@ -8,7 +8,7 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.models.pair_model import PairModel
-from interp.models.running import record_of
+from interp.models.records import record_of
 from interp.models.transformer import Model
 from interp.results import find_label
 from interp.tasks.search.layout import size_of

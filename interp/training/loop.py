@@ -16,7 +16,8 @@ from interp.errors import CheckpointError, InputError, TrainingError, require_co
 from interp.files import PathLike
 from interp.models.checkpoints import describe, read_tensors, write_tensors
 from interp.models.loading import choose_device
-from interp.models.running import Record, flushing_denormals
+from interp.models.records import Record
+from interp.models.running import flushing_denormals
 from interp.models.transformer import Model
 from interp.tasks.base import Task
 from interp.training.optimizer import Optimizer

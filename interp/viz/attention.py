@@ -10,7 +10,8 @@ from torch import Tensor
 
 from interp.circuits.attention import attention_patterns
 from interp.errors import TooLargeError
-from interp.models.running import as_tokens, on_task
+from interp.models.records import on_task
+from interp.models.running import as_tokens
 from interp.models.transformer import Model
 from interp.tasks.base import Dataset, Task
 from interp.viz.pages import TEMPLATES

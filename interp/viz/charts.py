@@ -143,7 +143,9 @@ def bars(
         figure.add_bar(
             y=table.index, x=values, name=text(name), orientation="h", marker_color=shade
         )
-    figure.update_yaxes(type="category", autorange="reversed", title=text(y), dtick=1)
+    figure.update_yaxes(
+        type="category", autorange="reversed", title=text(y), dtick=1, ticklabelstandoff=4
+    )
     figure.update_xaxes(title=text(next(iter(series))) if len(series) == 1 else "logits")
     return styled(figure, title, 150 + len(table) * (12 + 6 * len(series)))
 

@@ -66,6 +66,8 @@ def lay_out(question: Question) -> Places:
             for v, (x, y) in cells.items()
         }
         return ring | {question.start: (0.0, 0.0)}
+    if columns <= MOST_COLUMNS:  # A short graph is stretched, which parts its slanting edges.
+        return {v: (x * max(1, min(2, 16 / columns)), float(y)) for v, (x, y) in cells.items()}
     across = math.ceil(columns / math.ceil(columns / MOST_COLUMNS))
     places, top = {}, 0.0
     for band in range(math.ceil(columns / across)):
@@ -75,9 +77,7 @@ def lay_out(question: Question) -> Places:
             row = used.index(y)
             places[vertex] = (across - 1 - x % across if band % 2 else x % across) + 0.0, top + row
         top += len(used) + 0.6
-    if columns > across:
-        places = _round_turns(places, cells, across)
-    return places
+    return _round_turns(places, cells, across)
 
 
 def _round_turns(places: Places, cells: dict[Hashable, tuple[int, int]], across: int) -> Places:

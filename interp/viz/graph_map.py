@@ -1,10 +1,11 @@
 """A question drawn as a map, with values on its vertices and edges."""
 
-import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from interp.tasks.search.question import Edge, Question
@@ -42,24 +43,48 @@ class GraphMap:
         left, right = self._span(0)
         return min(48, WIDTH / (right - left))
 
+    def _course(self, edge: Edge) -> list[complex]:
+        """Straight, or bowed to one side where it would run through another vertex."""
+        start, end = (complex(*self.places[vertex]) for vertex in edge)
+        along, bow = end - start, 0j
+        if abs(along) > 1.5:
+            seen = (self._points - start) / along  # The edge runs from 0 to 1.
+            inside = (abs(seen.real - 0.5) < 0.5 - 0.3 / abs(along)) & (
+                abs(seen.imag * along) < 0.25
+            )
+            bow = 0.45j * along / abs(along) * bool(inside.any())
+        shares = (0, 0.2, 0.5, 0.8, 1) if bow else (0, 0.5, 1)
+        return [start + share * along + bow * (0 < share < 1) for share in shares]
+
+    @cached_property
+    def _points(self) -> np.ndarray:
+        return np.array([complex(*place) for place in self.places.values()])
+
     def _segments(self, pairs: Collection[Edge], **line: Any) -> dict[str, Any]:
+        points = [point for pair in pairs for point in (*self._course(pair), None)]
         x, y = (
-            [c for u, v in pairs for c in (self.places[u][i], self.places[v][i], None)]
-            for i in (0, 1)
+            [None if p is None else getattr(p, part) for p in points] for part in ("real", "imag")
         )
-        return {"x": x, "y": y, "mode": "lines", "line": line, "hoverinfo": "skip"}
+        return {
+            "x": x,
+            "y": y,
+            "mode": "lines",
+            "line": line | {"shape": "spline"},
+            "hoverinfo": "skip",
+        }
 
     def traces(self) -> list[dict[str, Any]]:
         question, size = self.question, max(6, min(27, 0.68 * self.unit))
-        ends = [(*self.places[u], *self.places[v]) for u, v in self.edges]
+        courses = [self._course(edge) for edge in self.edges]
+        tips = [course[len(course) // 2] + 0.09 * (course[-1] - course[0]) for course in courses]
         arrows = {
-            "x": [0.41 * x0 + 0.59 * x1 for x0, _, x1, _ in ends],
-            "y": [0.41 * y0 + 0.59 * y1 for _, y0, _, y1 in ends],
+            "x": [tip.real for tip in tips],
+            "y": [tip.imag for tip in tips],
             "mode": "markers",
             "marker": {
                 "symbol": "arrow",
                 "size": max(5, size / 2.7),
-                "angle": [math.degrees(math.atan2(x1 - x0, y0 - y1)) for x0, y0, x1, y1 in ends],
+                "angle": [np.angle(1j * (course[-1] - course[0]), deg=True) for course in courses],
                 "color": [RED if edge in self.closed else "#555" for edge in self.edges],
             },
             "hovertext": [
@@ -84,6 +109,7 @@ class GraphMap:
             "marker": {
                 "size": [size + 3 * (vertex in roles) for vertex in self.places],
                 "color": [self.glow.get(vertex, 0) for vertex in self.places],
+                "opacity": 1,
                 "colorscale": SHADES,
                 "cmin": 0,
                 "cmax": 1,

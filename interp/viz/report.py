@@ -10,7 +10,8 @@ from plotly.offline import get_plotlyjs
 from interp.errors import InputError, TooLargeError, UnsupportedError
 from interp.files import PathLike, write_atomically
 from interp.models.pair_model import PairModel
-from interp.models.running import as_tokens, on_task, record_of, run_cached
+from interp.models.records import on_task, record_of
+from interp.models.running import as_tokens, run_cached
 from interp.models.transformer import Model
 from interp.tasks.base import Task
 from interp.viz.pages import TEMPLATES

@@ -4,13 +4,11 @@ import pytest
 import torch
 
 import interp
-from interp.errors import InputError
+from interp.errors import InputError, TooLargeError
 from tests.helpers import RunningMax, random_model
 
 
-@pytest.mark.parametrize("exact_up_to", [100, 0])
-def test_a_planted_circuit_is_found(monkeypatch, exact_up_to):
-    monkeypatch.setattr("interp.circuits.patching.discovery.EXACT_UP_TO", exact_up_to)
+def test_a_planted_circuit_is_found():
     only_first = [("blocks.0.attn.hook_z", lambda z, hook: z * torch.tensor([1, 0, 0])[:, None])]
     model = interp.train(
         RunningMax(), steps=150, n_layers=1, hooks=only_first, progress=False, device="cpu"
@@ -20,6 +18,11 @@ def test_a_planted_circuit_is_found(monkeypatch, exact_up_to):
     assert not any("0.1" in edge or "0.2" in edge for edge in circuit.edges)
     assert circuit.faithfulness > 0.95 > 0.6 > circuit.random_faithfulness
     assert circuit.curve["found"].iloc[[0, -1]].tolist() == pytest.approx([0, 1])
+
+
+def test_too_many_edges():
+    with pytest.raises(TooLargeError, match="5,000"):
+        interp.find_circuit(random_model(n_layers=9, n_heads=8), RunningMax())
 
 
 def test_bad_share(model):

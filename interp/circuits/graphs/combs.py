@@ -13,7 +13,8 @@ import torch
 from interp.errors import UnsupportedError
 from interp.models.evaluation import with_interval
 from interp.models.pair_start import find_slots
-from interp.models.running import as_tokens, editing, overwrite, require_model, rows_per_chunk
+from interp.models.records import require_model
+from interp.models.running import as_tokens, editing, overwrite, rows_per_chunk
 from interp.models.scoring import score
 from interp.models.transformer import Model
 from interp.results import Curves

@@ -1,6 +1,5 @@
 """The propagator's answer as a sum over walks, and the exact effect of closing each gate."""
 
-import heapq
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,12 +7,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.circuits.exactness import require_agreement
 from interp.circuits.graphs.depth import PairRun
+from interp.circuits.graphs.walk_algebra import after_closing, heaviest_walks
 from interp.errors import UnsupportedError, require_count
 from interp.limits import chunk_rows
 from interp.models.pair_layers import PropagatorLayer, sum_walks
@@ -23,8 +22,6 @@ from interp.results import Labelled, Result, find_label
 from interp.tasks.search.question import Question
 
 HOOKS = ["hook_start", *(f"blocks.0.hook_{x}" for x in ("raw_gates", "gates", "source", "walks"))]
-CANCELLED = 1e-9
-"""If closing a gate leaves less than this share of a walk sum, rounding swamps the update."""
 
 
 class Walk(NamedTuple):
@@ -83,7 +80,7 @@ class WalkAttribution(Result):
     def walks(self) -> list[Walk]:
         """The heaviest walks that end at the target, heaviest first."""
         end = self.run.slot(self.target)
-        found = _heaviest(self.source.values.cpu(), self.gates.values.cpu(), end, self.top_k)
+        found = heaviest_walks(self.source.values.cpu(), self.gates.values.cpu(), end, self.top_k)
         return [Walk(tuple(self.run.names[slot] for slot in walk), w) for walk, w in found]
 
     @property
@@ -109,7 +106,7 @@ class WalkAttribution(Result):
             return logits[:, 0] - logits[:, 1]
 
         with inspecting(run.model):
-            sums = _after_closing(layer, self._part("raw_gates"), self.source.values, pair)
+            sums = after_closing(layer, self._part("raw_gates"), self.source.values, pair)
             leads = torch.cat([lead(some) for some in sums.flatten(0, 1).split(chunk_rows(256))])
         effects = leads.view(len(sums), -1) - (run.logits[pair[0]] - run.logits[pair[1]])
         title = f"Change in the lead of {self.target} over {self.versus} from closing a gate"
@@ -188,56 +185,3 @@ def walk_attribution(
         else find_label("channel", channel, range(len(leads)))
     )
     return WalkAttribution(run, cache, chosen, run.names[ours], run.names[rival], top_k)
-
-
-def _heaviest(source: Tensor, gates: Tensor, end: int, count: int) -> list[tuple[list[int], float]]:
-    """Best first, by how much each step loses against the best way on to the end."""
-    n = len(source)
-    stop = torch.where(torch.arange(n) == end, 0, -torch.inf).to(gates)
-    # Row n is the start, whose steps are the source. Column n is stopping, only at the end.
-    steps = torch.cat(
-        [
-            torch.cat([gates.log(), stop[:, None]], 1),
-            F.pad(source.log(), (0, 1), value=-torch.inf)[None],
-        ]
-    )
-    best, changed = F.pad(torch.full_like(source, -torch.inf), (0, 1)), torch.tensor([n])
-    while len(changed):
-        better = (steps[:n, changed] + best[changed]).amax(1).maximum(best[:n])
-        changed, best[:n] = (better > best[:n]).nonzero()[:, 0], better
-    ahead, choices = (steps + best).topk(min(count, n + 1))
-    queue, found = [(0.0, 0, [n])], list[tuple[list[int], float]]()
-    while queue and len(found) < count:
-        lost, _, walk = heapq.heappop(queue)
-        if len(walk) > 1 and walk[-1] == n:
-            found.append((walk[1:-1], float(steps[walk[:-1], walk[1:]].sum().exp())))
-            continue
-        values = ahead[walk[-1]].tolist()
-        for value, step in zip(values, choices[walk[-1]].tolist(), strict=True):
-            if value > -torch.inf:
-                heapq.heappush(queue, (lost + (values[0] - value), -len(walk), [*walk, step]))
-    return found
-
-
-def _after_closing(
-    layer: PropagatorLayer, raw: Tensor, source: Tensor, pair: list[int]
-) -> Float[Tensor, "u v 2"]:
-    """Two walk sums with each gate closed in turn: x + x_u r / (1 − r_u), where r = Δ (I − G)⁻¹.
-
-    Closing (u, v) re-caps row u by a factor α, so Δ = (α − 1) G[u] − α G[u, v] e_v.
-    """
-    gates, eye = layer.cap(raw[..., None]), torch.eye(len(raw)).to(raw)
-    M, gates = sum_walks(eye[None, ..., None], gates[None])[0, ..., 0], gates[..., 0]
-    x, GM, total = source @ M, gates @ M, raw.sum(1, keepdim=True)
-    alpha = total.clamp(min=layer.t0) / (total - raw).clamp(min=layer.t0)
-    r_u = (alpha - 1) * GM.diagonal()[:, None] - alpha * gates * M.T
-    r = (alpha - 1)[..., None] * GM[:, None, pair] - (alpha * gates)[..., None] * M[:, pair]
-    sums = x[pair] + (x[:, None] / (1 - r_u))[..., None] * r
-    lost = sums + layer.floor < CANCELLED * x[pair]
-    for u, v in lost.any(-1).nonzero().tolist():
-        closed = raw.clone()
-        closed[u, v] = 0
-        sums[u, v] = sum_walks(
-            source[None, None, :, None], layer.cap(closed[None, ..., None])
-        ).flatten()[pair]
-    return sums.clamp(min=0)

@@ -6,21 +6,22 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from interp.circuits.patching.edges import Chunk, edge_slopes, measure_sets, wired_chunks
-from interp.circuits.patching.metrics import ON_ANSWERS, Metric, make_metric
+from interp.circuits.patching.edges import Chunk, measure_sets, wired_chunks
+from interp.circuits.patching.metrics import ON_ANSWERS, make_metric
 from interp.circuits.patching.wiring import Wiring
-from interp.errors import InputError, require_count, unknown
+from interp.errors import InputError, TooLargeError, require_count, unknown
 from interp.limits import require_memory
-from interp.models.running import as_tokens, inspecting, task_for
+from interp.models.records import task_for
+from interp.models.running import as_tokens, inspecting
 from interp.models.transformer import Model
 from interp.results import Result
 from interp.tasks.base import Task
 
-EXACT_UP_TO = 100
-"""A model with more edges has them ranked by gradient, and dropped a tenth at a time."""
+MAX_EDGES = 5_000
 REMEASURED = 8
-"""After each drop, this many of the cheapest edges are measured again."""
+"""After each drop, at least this many of the cheapest edges are measured again."""
 RANDOM_CIRCUITS, CURVE_POINTS = 5, 24
 
 
@@ -72,6 +73,11 @@ def find_circuit(
         raise unknown("metric", metric, ON_ANSWERS)
     clean, corrupt, held, other = as_tokens(model, task.sample(4 * size, seed)).split(size)
     wiring = Wiring(model, clean)
+    if (count := int(wiring.possible.sum())) > MAX_EDGES:
+        raise TooLargeError(
+            f"The model has {count:,} edges, past the limit of {MAX_EDGES:,}. "
+            "patch_edges(..., estimate=True) ranks any number."
+        )
     need = 24 * len(wiring.writers) * clean.numel() * wiring.folded.W_E.shape[1]
     require_memory("The search", need, "Pass a smaller size.")
     everything = list(wiring.edges)
@@ -90,7 +96,7 @@ def find_circuit(
 
     with inspecting(model):
         loss = make_metric(model, clean, metric="loss", task=task)
-        order = _by_need(list(wired_chunks(wiring, clean, corrupt, loss)), everything, loss)
+        order = _by_need(list(wired_chunks(wiring, clean, corrupt, loss)), everything)
         grid = torch.linspace(0, len(order), CURVE_POINTS).round().long().unique().tolist()
         sizes = grid
         while True:  # A coarse pass, and then finer ones below the first size that is enough.
@@ -113,18 +119,18 @@ def find_circuit(
     return Circuit({e: ours - x for e, x in needs}, len(order), metric, ours, chance, curve)
 
 
-def _by_need(chunks: list[Chunk], edges: list[str], loss: Metric) -> list[str]:
+def _by_need(chunks: list[Chunk], edges: list[str]) -> list[str]:
     """All edges, with the last to be dropped first."""
     left, dropped, cost = list(edges), list[str](), dict[str, float]()
+    bar = tqdm(desc="Dropping edges", total=len(edges), delay=10, leave=False)
     while left:
-        if len(edges) <= EXACT_UP_TO:
-            fresh, count = left[:REMEASURED] if dropped else left, 1
-            sets = [dropped, *([*dropped, edge] for edge in fresh)]
-            now, *then = torch.stack([measure_sets(c, sets) for c in chunks]).sum(0).tolist()
-            cost |= {edge: value - now for edge, value in zip(fresh, then, strict=True)}
-        else:
-            slopes = torch.stack([edge_slopes(c, dropped, loss) for c in chunks]).sum(0).abs()
-            cost, count = dict(zip(edges, slopes.tolist(), strict=True)), 1 + len(left) // 10
+        count = 1 + len(left) // 64
+        fresh = left[: max(REMEASURED, 3 * count)] if dropped else left
+        sets = [dropped, *([*dropped, edge] for edge in fresh)]
+        now, *then = torch.stack([measure_sets(chunk, sets) for chunk in chunks]).sum(0).tolist()
+        cost |= {edge: value - now for edge, value in zip(fresh, then, strict=True)}
         left.sort(key=cost.__getitem__)
         left, dropped = left[count:], dropped + left[:count]
+        bar.update(count)
+    bar.close()
     return dropped[::-1]

@@ -39,10 +39,10 @@ def measure_sets(chunk: Chunk, sets: Sequence[list[str]]) -> Tensor:
     return torch.cat([measure(wired(weights)[0]) for weights in batches])
 
 
-def edge_slopes(chunk: Chunk, patched: list[str], metric: Metric) -> Tensor:
-    """The metric's derivative for patching each edge, with some edges patched already."""
+def _slopes(chunk: Chunk, metric: Metric) -> Tensor:
+    """The metric's derivative for patching each edge."""
     wired, measure = chunk
-    weights = wired.wiring.weights([patched]).requires_grad_()
+    weights = wired.wiring.weights([[]]).requires_grad_()
     with torch.enable_grad():
         return gradient(measure(wired(weights)[0]), weights, metric)[0].T[wired.wiring.possible.T]
 
@@ -84,7 +84,7 @@ def patch_edges(
 
     def first_order() -> Tensor:
         chunks = wired_chunks(wiring, clean, corrupt, chosen, denoise)
-        slopes = torch.stack([edge_slopes(chunk, [], chosen) for chunk in chunks]).sum(0)
+        slopes = torch.stack([_slopes(chunk, chosen) for chunk in chunks]).sum(0)
         place = {edge: index for index, edge in enumerate(wiring.edges)}
         return slopes[[place[edge] for edge in labels]]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.circuits.readout import Readout, make_readout
 from interp.errors import InputError, unknown
 from interp.models.pair_model import PairModel
-from interp.models.running import record_of, task_for
+from interp.models.records import record_of, task_for
 from interp.models.scoring import answer_loss, answer_margin
 from interp.models.transformer import Model
 from interp.tasks.base import Task

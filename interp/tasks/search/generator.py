@@ -10,7 +10,7 @@ from interp.tasks.search.oracle import BACKWARD, FAR, FORWARD, adjacency, distan
 from interp.tasks.search.shapes import between
 
 KINDS = ("balanced", "random", "star", "comb")
-BALANCED, RANDOM, STAR, COMB = range(4)
+BALANCED, RANDOM, STAR = range(3)
 MAX_PATHS = 64
 
 
