@@ -1,8 +1,9 @@
 """`find_adversarial`: an evolutionary search over a task's own edits."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -25,6 +26,15 @@ EXPLORE = 0.1
 """The share of the budget that goes on random inputs."""
 PATIENCE = 30
 """Generations in a row that may bring nothing new."""
+
+
+class _Entry(NamedTuple):
+    distance: float
+    seen: bytes
+    """The part of the input that the model could see from the position."""
+    kind: tuple[int, ...]
+    position: int
+    toks: np.ndarray
 
 
 def find_adversarial(
@@ -117,16 +127,18 @@ class _Search:
         for row, *call in zip(toks.int().numpy(), *(x.tolist() for x in calls), strict=True):
             distance, position, *kind = call
             seen_by_model = row[: position + 1] if self.causal else row
-            entries.append(entry := (distance, seen_by_model.tobytes(), tuple(kind), position, row))
+            entries.append(
+                entry := _Entry(distance, seen_by_model.tobytes(), tuple(kind), position, row)
+            )
             if distance <= 0:
-                self.failing[entry[1]] = entry
+                self.failing[entry.seen] = entry
         kinds: dict[Hashable, set[bytes]] = {}
-        pool, self.elite = sorted(entries + self.elite, key=lambda entry: entry[0]), []
+        pool, self.elite = sorted(entries + self.elite, key=lambda entry: entry.distance), []
         for entry in pool:
-            kin = kinds.setdefault(entry[2], set())
+            kin = kinds.setdefault(entry.kind, set())
             room = len(self.elite) < ELITE and len(kin) < PER_KIND
-            if room and entry[1] not in kin and entry[0] < torch.inf:
-                kin.add(entry[1])
+            if room and entry.seen not in kin and entry.distance < torch.inf:
+                kin.add(entry.seen)
                 self.elite.append(entry)
 
     def explore(self, count: int) -> None:
@@ -148,16 +160,16 @@ class _Search:
             greed = 1.5 * len(self.seen) / self.budget
             odds = torch.arange(1.0, len(self.elite) + 1) ** -greed
             picks = torch.multinomial(odds, BROOD, True, generator=self.generator).tolist()
-            brood = torch.stack([torch.from_numpy(self.elite[pick][4]) for pick in picks]).long()
+            brood = torch.stack([torch.from_numpy(self.elite[pick].toks) for pick in picks]).long()
             for share in (1, 2, 6):  # One edit for all, a second for half, and a third for a few.
                 brood[: BROOD // share] = self.task.edit(brood[: BROOD // share], self.generator)
             idle = 0 if self.try_out(brood) else idle + 1
 
     def distinct(self, most: int) -> list[Tensor]:
         """The worst of each kind and then the worst of the rest; or else the closest call."""
-        ranked = sorted(self.failing.values(), key=lambda entry: entry[0]) or self.elite[:1]
-        leaders = {entry[2]: entry for entry in reversed(ranked)}
-        first = sorted(leaders.values(), key=lambda entry: entry[0])[: most // 2 + 1]
+        ranked = sorted(self.failing.values(), key=lambda entry: entry.distance) or self.elite[:1]
+        leaders = {entry.kind: entry for entry in reversed(ranked)}
+        first = sorted(leaders.values(), key=lambda entry: entry.distance)[: most // 2 + 1]
         chosen: dict[Hashable, Tensor] = {}
         for *_, position, row in (first + ranked)[: 4 * most]:
             toks = torch.from_numpy(row).long()
@@ -166,7 +178,3 @@ class _Search:
             if len(chosen) == most:
                 break
         return list(chosen.values())
-
-
-_Entry = tuple[float, bytes, tuple[int, ...], int, Any]
-"""Distance from the goal, the part of the input that matters, the kind, the position, the input."""

@@ -69,6 +69,8 @@ def test_names_that_look_like_markers_or_headers():
     [
         ("a,b\nb\nb,c", "a", "c", "Line 2: expected an edge"),
         ("a\na,b\nb,c", "a", "c", "Line 1: expected an edge"),
+        ("a,x,3\nx,c,2\na,b\nb,c", "a", "c", "Line 1: expected an edge"),
+        ("a x\na,b\nb,c", "a", "c", "Line 1: expected an edge"),
         ("a,b\n,c", "a", "c", "Line 2"),
         ("a,b,1\nb,c,2", "a", "c", "add a header"),
         ("a,b\nB,c", "a", "c", "Line 2: 'B' and 'b' differ only in how"),

@@ -13,20 +13,8 @@ from interp.tasks.search.question import Question
 
 MAX_FILE_BYTES = 2_000_000
 SEPARATORS = ("\t", ",", ";", "|", "->", "→", " ")
-SOURCES = {"source", "from", "src", "parent", "tail", "origin", "start", "u", "node1", "vertex1"}
-TARGETS = {
-    "target",
-    "to",
-    "dst",
-    "dest",
-    "destination",
-    "child",
-    "head",
-    "end",
-    "v",
-    "node2",
-    "vertex2",
-}
+SOURCES = {"source", "from", "src", "parent", "tail", "origin", "start", "u", "node1"}
+TARGETS = {"target", "to", "dst", "dest", "destination", "child", "head", "end", "v", "node2"}
 
 _TOKEN_LINE = re.compile(r"(?i)^\s*(?:pad\b|E\s+\d+\s+\d+|E\d+\s+\d+\s*[EQ]\s*\d)")
 _NO_VALUE = re.compile(r"(?i)nan|n/?a|null|-?inf(inity)?|#[a-z/0]+[!?]?")
@@ -62,7 +50,7 @@ def parse_graph(text: str, start: Hashable = None, goal: Hashable = None) -> Que
     lines = re.split(r"\r\n?|\n", text.replace("\xa0", " "))
     if (first := next((i for i, x in enumerate(lines) if _TOKEN_LINE.match(x)), None)) is not None:
         body = [x * (i >= first and not x.lstrip().startswith("#")) for i, x in enumerate(lines)]
-        if not any(re.search(r"(?i)\bE\s*\d", x) for x in lines[:first]) and not _is_list(body):
+        if not any(re.search(r"(?i)\bE\s*\d", x) for x in lines[:first]) and _has_edges(body):
             ends = (end if (n := _number(str(end))) is None else n for end in (start, goal))
             return Question.parse("\n".join(body), *ends)
     edges = _edge_list(lines)
@@ -72,9 +60,9 @@ def parse_graph(text: str, start: Hashable = None, goal: Hashable = None) -> Que
     return Question(edges, names.get(_spelling(start), start), names.get(_spelling(goal), goal))
 
 
-def _is_list(lines: Sequence[str]) -> bool:
-    """Whether `pad` is only the name of a vertex."""
-    return not any(re.search(r"(?i)E\s*\d+\s+\d", line) for line in lines)
+def _has_edges(lines: Sequence[str]) -> bool:
+    """False if `pad` was only the name of a vertex."""
+    return any(re.search(r"(?i)E\s*\d+\s+\d", line) for line in lines)
 
 
 def _spelling(name: Hashable) -> str:
@@ -142,12 +130,16 @@ def _without_title(rows: list[Row]) -> list[Row]:
     numbered = bool(names) and all(_number(name) is not None for name in names)
 
     def is_title(row: Row) -> bool:
-        words = {
-            _spelling(word) for field in row[1] for word in (field, *re.split(r"[\s,;|]+", field))
-        }
-        if len(row[1]) == 2:
-            return numbered and all(_number(field) is None for field in row[1])
-        return bool(names) and len(words & names) * 2 < len(row[1][0].split() + row[1][1:])
+        fields = row[1]
+        if len(fields) == 2:
+            return numbered and all(_number(field) is None for field in fields)
+        words = re.split(r"[\s,;|]+", fields[0]) if len(fields) == 1 else []
+        named = sum(_spelling(word) in names for word in words)
+        return (
+            bool(names)
+            and not {*map(_spelling, fields)} & names
+            and 2 * named <= len(words) - named
+        )
 
     return list(itertools.dropwhile(is_title, rows))
 
