@@ -29,7 +29,10 @@ def test_the_name_movers():
     assert_close(
         circuits.copying_score("9.9"), eigenvalues.sum().real / eigenvalues.abs().sum(), 1e-3
     )
-    assert circuits.top_tokens("9.9", " Mary", k=1).axes["token"] == [" Mary"]
+    raised = (gpt2.W_E[mary] @ gpt2.W_V[9, 9] @ gpt2.W_O[9, 9] @ gpt2.W_U).topk(3).indices
+    assert circuits.top_tokens("9.9", " Mary", k=3).axes["token"] == [
+        gpt2.tokenizer.decode([token]) for token in raised
+    ]
     corrupt = IOI.replace(", John", ", Mary")
     heads = interp.patch(gpt2, IOI, corrupt, at={"position": -1, "layer": 9}, by="head", **NAMES)
     edges = interp.patch_edges(gpt2, IOI, corrupt, ["9.9->logits", "8.6->9.9.q"], **NAMES)
