@@ -179,7 +179,6 @@ def transformers():
         do(usual.brute_force, large, long, long.sample(50_000).toks[:, :5]),
         50_000 / 26**4,
     )
-    yield Case("composition_scores", "4 × 8 heads", do(interp.composition_scores, large))
     for size in (32, 320):
         yield Case(
             "find_circuit", f"{size} first-unique", do(interp.find_circuit, MODEL, size=size)
@@ -190,18 +189,29 @@ def transformers():
             f"{steps:,} steps",
             do(interp.train, "first-unique", steps=steps, progress=False),
         )
-    failure, folder = interp.find_adversarial(MODEL, budget=2000)[0], Path(tempfile.mkdtemp())
-    yield Case("shrink", "one failure", do(interp.shrink, MODEL, TASK, failure))
-    yield Case("explain_failure", "one failure", do(interp.explain_failure, MODEL, TASK, failure))
-    yield Case("harden", "one round", do(interp.harden, MODEL, rounds=1, progress=False))
-    yield Case(
-        "over_training", "13 snapshots", do(interp.over_training, "first-unique", interp.evaluate)
-    )
-    yield Case("show_attention", "8 first-unique", do(interp.show_attention, MODEL, TASK.sample(8)))
-    for shape, model in (("first-unique", MODEL), ("4 × 8 heads", large)):
+    for steps in (40, 400):
+        harden = do(interp.harden, MODEL, rounds=1, steps=steps, budget=25 * steps, progress=False)
+        yield Case("harden", f"{steps} steps, budget {25 * steps:,}", harden)
+    for size in (100, 1000):
+        follow = do(interp.over_training, "first-unique", do(interp.evaluate, size=size))
+        yield Case("over_training", f"13 snapshots, {size:,} inputs", follow)
+    for size in (8, 80):
+        yield Case(
+            "show_attention",
+            f"{size} first-unique",
+            do(interp.show_attention, MODEL, TASK.sample(size)),
+        )
+    folder = Path(tempfile.mkdtemp())
+    for shape, model, task in (("first-unique", MODEL, TASK), ("4 × 8 heads", large, long)):
+        failure = interp.find_adversarial(model, task, budget=500, position=-1)[0]
+        yield Case("shrink", shape, do(interp.shrink, model, task, failure.toks))
+        yield Case("composition_scores", shape, do(interp.composition_scores, model))
         file = interp.save_model(model, folder / f"{model.cfg.n_layers}.safetensors")
         yield Case("save_model", shape, do(interp.save_model, model, file))
         yield Case("load_model", shape, do(interp.load_model, file))
+    for name in ("first-unique", "search-transformer"):
+        failure = interp.find_adversarial(model := interp.load_model(name), budget=1000)[0]
+        yield Case("explain_failure", name, do(interp.explain_failure, model, None, failure))
 
 
 def graphs():
@@ -256,7 +266,8 @@ def graphs():
         yield Case(
             "comb_experiment", f"size={size}", do(interp.comb_experiment, PROPAGATOR, size=size)
         )
-    yield Case("margin_law", "to 512 vertices", interp.margin_law)
+    for vertices in (50, 500):
+        yield Case("margin_law", f"{vertices} vertices", do(interp.margin_law, [vertices]))
     for budget in (500, 5000):
         toks = interp.get_task("search").sample(budget).toks
         yield Case(
