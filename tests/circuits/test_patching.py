@@ -228,6 +228,14 @@ def test_block_steps_and_the_models_own_hooks_agree(variant):
     )
 
 
+@pytest.mark.parametrize("elements", [300, 3000])
+def test_edges_do_not_depend_on_how_runs_are_batched(monkeypatch, elements):
+    model = random_model("mlp")
+    together = interp.patch_edges(model, CLEAN, CORRUPT, target=1).values
+    monkeypatch.setattr("interp.limits.CHUNK_ELEMENTS", elements)
+    assert_close(interp.patch_edges(model, CLEAN, CORRUPT, target=1).values, together)
+
+
 def test_an_impossible_edge_is_never_zero(model, toks):
     for edge in ("1.0->0.1.k", "0.0->0.1.v"):
         with pytest.raises(LabelError, match="cannot exist"):

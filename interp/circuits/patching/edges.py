@@ -76,7 +76,11 @@ def patch_edges(
     def exact(wanted: Tensor) -> tuple[float, Tensor]:
         parts, singles = [], [labels[i] for i in wanted.tolist()]
         for chunk in wired_chunks(wiring, clean, corrupt, chosen, denoise):
-            by_reader = itertools.groupby(singles, key=lambda edge: wiring.edges[edge][1])
+            # Edges into one reader share a run. On a few inputs, so do those into a layer's heads.
+            few = chunk[0].run.most_copies >= 12 * wiring.folded.n_heads
+            places = [wiring.edges[edge][1] for edge in singles]
+            keys = [(wiring.upstream[r], wiring.readers[r][-1]) if few else r for r in places]
+            by_reader = itertools.groupby(singles, key=dict(zip(singles, keys, strict=True)).get)
             groups: list[list[list[str]]] = [[[]], *([[e] for e in some] for _, some in by_reader)]
             parts.append(torch.cat([measure_sets(chunk, group) for group in groups]))
         total = torch.stack(parts).sum(0)
