@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import interp
-from checks.searching import as_question
 from checks.verdicts import check, filled, require, same
 
 QUESTION = interp.get_task("search", vertices=21, graphs="comb", lookahead=5).question()
@@ -53,7 +52,7 @@ def walk_sum(answer: Callable[..., Any], model: Any) -> None:
 
 @check
 def breaking_graph(answer: Any, model: Any) -> None:
-    step = interp.ask(model, as_question(answer))
+    step = interp.ask(model, interp.Question.of(answer))
     require(not step.right, f"The model says {step.vertex}, which is right. Try a longer graph.")
 
 

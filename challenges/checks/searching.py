@@ -9,15 +9,6 @@ import interp
 from checks.verdicts import check, filled, require, same
 
 
-def as_question(answer: Any) -> interp.Question:
-    """From a question, its text, its tokens or a failure."""
-    if isinstance(answer, interp.Question):
-        return answer
-    return (interp.Question.parse if isinstance(answer, str) else interp.Question.from_tokens)(
-        answer
-    )
-
-
 @check
 def good_steps(answer: Callable[..., Any]) -> None:
     for seed in range(60):
@@ -51,7 +42,7 @@ def reach(answer: Callable[..., Any], merging: Any) -> None:
 
 @check
 def small_failure(answer: Any, model: Any) -> None:
-    question = as_question(answer)
+    question = interp.Question.of(answer)
     step = interp.ask(model, question)
     require(not step.right, f"The model says {step.vertex}, which is right.")
     require(

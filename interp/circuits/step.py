@@ -39,7 +39,7 @@ def _unhooked(site: str, activation: Tensor) -> Tensor:
     return activation
 
 
-def embed(folded: Folded, toks: Int[Tensor, "*at"], positions: slice | Tensor) -> Tensor:
+def embed(folded: Folded, toks: Int[Tensor, "*at"], positions: slice) -> Tensor:
     return folded.W_E[toks] + torch.as_tensor(folded.W_pos)[positions]
 
 

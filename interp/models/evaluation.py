@@ -31,12 +31,12 @@ def with_interval(right: Bool[Tensor, " answer"]) -> dict[str, float]:
     return {"accuracy": share, "low": max(0, centre - half), "high": min(1, centre + half), "n": n}
 
 
-def spread_lookaheads(task: SearchTask, most: int = MOST_LOOKAHEADS) -> list[int]:
-    """The lookaheads that a task's test sets cover, thinned evenly to at most `most`."""
+def spread_lookaheads(task: SearchTask) -> list[int]:
+    """The lookaheads that a task's test sets cover, thinned evenly if there are many."""
     if task.lookahead:
         return [task.lookahead]
     deepest = task.max_lookahead or task.possible_lookaheads[-1]
-    return torch.linspace(1, deepest, min(most, deepest)).round().long().tolist()
+    return torch.linspace(1, deepest, min(MOST_LOOKAHEADS, deepest)).round().long().tolist()
 
 
 @dataclass(frozen=True, repr=False, eq=False)

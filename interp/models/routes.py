@@ -34,10 +34,7 @@ def pose(model: Model, question: Question | str | Tensor) -> Posed:
     if not (isinstance(model, PairModel) or isinstance(record_of(model).task, SearchTask)):
         raise InputError("This model does not answer search questions. Try 'propagator'.")
     toks = as_tokens(model, question)
-    if not isinstance(question, Question):
-        question = (
-            Question.parse(question) if isinstance(question, str) else Question.from_tokens(toks)
-        )
+    question = Question.of(question)
     by_id = {token: name for name, token in question.ids(size_of(toks.shape[1])).items()}
     return Posed(question, toks, [by_id[token] for token in sorted(by_id)], sorted(by_id))
 
@@ -59,11 +56,10 @@ class Step(NamedTuple):
 
 def ask(model: Model, question: Question | str) -> Step:
     """The model's next step, with its probability among the question's vertices."""
-    question = pose(model, question).question
     logits = vertex_logits(model, question)
     probability, best = logits.values.double().softmax(0).max(0)
     vertex = logits.axes["vertex"][int(best)]
-    return Step(vertex, float(probability), vertex in question.answers)
+    return Step(vertex, float(probability), vertex in Question.of(question).answers)
 
 
 def predict(model: Model, question: Question | str) -> Hashable:

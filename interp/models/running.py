@@ -88,13 +88,13 @@ def editing(model: Model, edits: Mapping[str, Edit], first: bool = False) -> Ite
 
 
 @contextmanager
-def inspecting(model: Model, grad: bool = False) -> Iterator[None]:
+def inspecting(model: Model) -> Iterator[None]:
     """Evaluation mode for the length of a block."""
     training: list[nn.Module] = [module for module in model.modules() if module.training]
     try:
         for module in training:
             module.training = False
-        with torch.set_grad_enabled(grad), flushing_denormals():
+        with torch.no_grad(), flushing_denormals():
             yield
     finally:
         for module in training:

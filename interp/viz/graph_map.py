@@ -157,11 +157,6 @@ class GraphMap:
 
 def plot_graph(question: Any, title: str = "", **features: Any) -> go.Figure:
     """The map of a question, or of its text or tokens."""
-    if not isinstance(question, Question):
-        question = (
-            Question.parse(question)
-            if isinstance(question, str)
-            else Question.from_tokens(question)
-        )
+    question = Question.of(question)
     title = title or f"From {question.current} to {question.goal}, lookahead {question.lookahead}"
     return GraphMap(question, lay_out(question), **features).figure(title)

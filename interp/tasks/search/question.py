@@ -129,6 +129,13 @@ class Question:
         return torch.tensor([[size + layout.PAD] * (layout.length_at(size) - len(row)) + row])
 
     @classmethod
+    def of(cls, given: Any) -> "Question":
+        """From a question, its text or its tokens."""
+        if isinstance(given, Question):
+            return given
+        return cls.parse(given) if isinstance(given, str) else cls.from_tokens(given)
+
+    @classmethod
     def from_tokens(cls, toks: Any) -> "Question":
         batch = to_tokens(toks, cls.tokens)
         if len(batch) != 1:
