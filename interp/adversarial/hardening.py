@@ -11,8 +11,8 @@ from torch import Tensor
 
 from interp.adversarial.search import find_adversarial
 from interp.adversarial.verification import verify
-from interp.errors import UnsupportedError, require_count
-from interp.models.checkpoints import describe, rebuild
+from interp.errors import CheckpointError, UnsupportedError, require_count
+from interp.models.checkpoints import describe, describe_whole, rebuild
 from interp.models.evaluation import evaluate, task_inputs
 from interp.models.records import record_of, task_for
 from interp.models.running import device_of, hooked_sites
@@ -77,6 +77,10 @@ def harden(
     require_count("rounds", rounds)
     if sites := hooked_sites(model):
         raise UnsupportedError(f"The copy to be trained would lack the hooks at {sites[0]}.")
+    try:
+        describe_whole(model)
+    except CheckpointError as error:
+        raise UnsupportedError(f"This model cannot be copied for training: {error}") from error
     hard, rows = [row for given in failures for row in task_inputs(model, task, given)], []
     max_len = task.longest_within(VERIFIED_INPUTS)
     for done in range(rounds + 1):

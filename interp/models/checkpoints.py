@@ -74,6 +74,18 @@ def rebuild(header: Header, weights: Mapping[str, Tensor]) -> Model:
     return model
 
 
+def describe_whole(model: Model) -> tuple[Header, Weights]:
+    """As `describe`, but refuses a model that `rebuild` would not make the same."""
+    header, weights = describe(model)
+    copy = rebuild(header, weights)
+    if not isinstance(model, PairModel) and not same_predictions(model, copy):
+        raise CheckpointError(
+            "it has a feature that the format does not record, "
+            "such as gated MLPs, soft caps or its own attention scale."
+        )
+    return header, weights
+
+
 def write_tensors(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> Path:
     packed = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
     metadata = {"interp": json.dumps({"format": FORMAT_VERSION} | header)}
@@ -112,13 +124,7 @@ def save_model(model: Model, path: PathLike) -> Path:
             "model.reset_hooks(including_permanent=True), save, and attach them after loading."
         )
     try:
-        header, weights = describe(model)
-        loaded = rebuild(header, weights)
+        header, weights = describe_whole(model)
     except (CheckpointError, InputError) as error:
         raise CheckpointError(f"This model cannot be saved: {error}") from error
-    if not isinstance(model, PairModel) and not same_predictions(model, loaded):
-        raise CheckpointError(
-            "This model cannot be saved: it has a feature that the format does not record, "
-            "such as gated MLPs, soft caps or its own attention scale."
-        )
     return write_tensors(path, header, weights)

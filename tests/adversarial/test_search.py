@@ -5,8 +5,16 @@ import pandas as pd
 import pytest
 
 import interp
-from interp.errors import InputError
-from tests.helpers import RunningMax, assert_close, random_model, slow_answers, slow_first_unique
+from interp.errors import InputError, UnsupportedError
+from tests.helpers import (
+    RunningMax,
+    assert_close,
+    hooked_transformer,
+    needs_hooked_transformer,
+    random_model,
+    slow_answers,
+    slow_first_unique,
+)
 
 
 def assert_fails(model, task, failure):
@@ -129,6 +137,12 @@ def test_refusals(model, options, cause):
 def test_shrinking_a_right_answer_is_refused(model):
     with pytest.raises(InputError, match="does not fail"):
         interp.shrink(model, None, "?abc")
+
+
+@needs_hooked_transformer
+def test_hardening_refuses_a_model_that_its_copy_would_not_match():
+    with pytest.raises(UnsupportedError, match="soft caps"):
+        interp.harden(hooked_transformer(output_logits_soft_cap=1.0), RunningMax())
 
 
 def test_hardening_trains_a_copy_on_the_failures(model, task, monkeypatch):
