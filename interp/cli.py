@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -27,8 +28,15 @@ TaskName = Annotated[
     str | None, Option(help="first-unique, search, or FILE.py:CLASS. Default: the model's own.")
 ]
 Vertices = Annotated[int | None, Option(help="The size of search questions.")]
+Config = Annotated[
+    str | None,
+    Option(
+        help="A .pt file's config: a JSON file, or JSON text. It states that the fields it does "
+        "not name are TransformerLens's defaults, so '{}' states them all."
+    ),
+]
 Shape = Annotated[
-    list[str] | None, Option(help="What a .pt file's shapes cannot tell, as act_fn=gelu.")
+    list[str] | None, Option(help="One field of that config, as act_fn=gelu. It states the same.")
 ]
 Device = Annotated[str, Option(help="cpu, cuda or mps.")]
 Seed = Annotated[int, Option()]
@@ -50,7 +58,7 @@ def _settings(pairs: list[str] | None, function: Any) -> dict[str, Any]:
         try:
             settings[name] = ast.literal_eval(value)
         except (ValueError, SyntaxError):
-            settings[name] = value
+            settings[name] = {"true": True, "false": False, "null": None}.get(value, value)
     return settings
 
 
@@ -63,8 +71,15 @@ def _task(name: str | None, vertices: int | None = None) -> Any:
     return interp.get_task(name or "search", vertices=vertices) if vertices is not None else name
 
 
-def _load(model: str, task: Any, shape: list[str] | None, device: str) -> Any:
-    return interp.load_model(model, task=task, device=device, **_settings(shape, interp.load_model))
+def _load(model: str, task: Any, config: str | None, shape: list[str] | None, device: str) -> Any:
+    stated: Any = config
+    if config is not None and config.lstrip().startswith("{"):
+        try:
+            stated = json.loads(config)
+        except json.JSONDecodeError as error:
+            raise InputError(f"--config is not JSON: {error}.") from error
+    fields = _settings(shape, interp.load_model)
+    return interp.load_model(model, task=task, config=stated, device=device, **fields)
 
 
 def _require_suffix(path: Path | None, *suffixes: str) -> None:
@@ -78,11 +93,12 @@ def report(
     model: ModelName,
     output: Annotated[Path, _output("The page to write.")] = Path("report.html"),
     task: TaskName = None,
+    config: Config = None,
     shape: Shape = None,
     device: Device = "cpu",
 ) -> None:
     """Write a self-contained page that explains a model."""
-    loaded = _load(model, _task(task), shape, device)
+    loaded = _load(model, _task(task), config, shape, device)
     print(f"Wrote {interp.report(loaded, output, title=Path(model).name)}")
 
 
@@ -120,13 +136,14 @@ def evaluate(
     seed: Seed = 42,
     task: TaskName = None,
     vertices: Vertices = None,
+    config: Config = None,
     shape: Shape = None,
     device: Device = "cpu",
 ) -> None:
     """Print accuracy by position or lookahead, with 95% intervals."""
     _require_suffix(output, ".html")
     result = interp.evaluate(
-        _load(model, _task(task, vertices), shape, device), size=size, seed=seed
+        _load(model, _task(task, vertices), config, shape, device), size=size, seed=seed
     )
     print(result)
     if output:
@@ -145,12 +162,13 @@ def attack(
     prefix: Annotated[str | None, Option(help="How every input begins.")] = None,
     task: TaskName = None,
     vertices: Vertices = None,
+    config: Config = None,
     shape: Shape = None,
     device: Device = "cpu",
 ) -> None:
     """Search for failures, then shrink and explain the worst."""
     _require_suffix(output, ".jsonl", ".csv")
-    loaded = _load(model, _task(task, vertices), shape, device)
+    loaded = _load(model, _task(task, vertices), config, shape, device)
     found = interp.find_adversarial(
         loaded,
         budget=budget,
@@ -180,12 +198,13 @@ def verify(
     resume: Annotated[Path | None, Option(help="A file that keeps the progress.")] = None,
     max_hours: Annotated[float, Option(help="Refuse a run that would take longer.")] = 1.0,
     task: TaskName = None,
+    config: Config = None,
     shape: Shape = None,
     device: Device = "cpu",
 ) -> None:
     """Run every input up to a length, and count the failures exactly."""
     _require_suffix(output, ".jsonl", ".csv")
-    loaded = _load(model, _task(task), shape, device)
+    loaded = _load(model, _task(task), config, shape, device)
     print(proof := interp.verify(loaded, max_len=max_len, resume=resume, max_hours=max_hours))
     if output:
         print(f"Wrote {proof.examples.save(output)}")

@@ -6,6 +6,8 @@ from interp.errors import TooLargeError
 
 CHUNK_ELEMENTS = 2**20
 """Numbers in the largest tensor of one chunk of work: small enough to stay in the CPU's cache."""
+LOGIT_ELEMENTS = 2**25
+"""Logits in one chunk. A large vocabulary fits no cache, so this only bounds the memory."""
 
 
 def free_memory() -> int:

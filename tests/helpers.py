@@ -6,7 +6,9 @@ import torch
 
 import interp
 from interp.models.architecture import Architecture
-from interp.models.transformer import HAS_HOOKED_TRANSFORMER, attach_masks, build_transformer
+from interp.models.building import build_transformer
+from interp.models.masks import attach_masks
+from interp.models.transformer import HAS_HOOKED_TRANSFORMER
 
 needs_hooked_transformer = pytest.mark.skipif(
     not HAS_HOOKED_TRANSFORMER, reason="TransformerLens 4 has no HookedTransformer"
@@ -59,12 +61,15 @@ def hooked_transformer(**config):
 IOI = "When Mary and John went to the store, John gave a drink to"
 
 
-def load_gpt2():
-    name = "openai-community/gpt2"
-    if not HAS_HOOKED_TRANSFORMER:
-        from transformer_lens.model_bridge import TransformerBridge
+def load_bridge(name):
+    from transformer_lens.model_bridge import TransformerBridge
 
-        bridge = TransformerBridge.boot_transformers(name, device="cpu")
+    return TransformerBridge.boot_transformers(name, device="cpu")
+
+
+def load_gpt2():
+    if not HAS_HOOKED_TRANSFORMER:
+        bridge = load_bridge("openai-community/gpt2")
         bridge.enable_compatibility_mode(disable_warnings=True)
         return bridge
     from transformer_lens import HookedTransformer
@@ -82,7 +87,7 @@ def precision(variant):
 
 
 def assert_close(ours, theirs, relative=1e-9):
-    ours, theirs = (torch.as_tensor(x).detach().double() for x in (ours, theirs))
+    ours, theirs = (torch.as_tensor(x, dtype=torch.float64).detach() for x in (ours, theirs))
     assert ours.shape == theirs.shape
     assert (ours - theirs).abs().max() <= relative * max(1, theirs.abs().max())
 

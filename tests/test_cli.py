@@ -3,9 +3,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import interp
 from interp import cli
+from interp.models.checkpoints import describe
 
 TASK_FILE = """
 import interp
@@ -65,6 +67,17 @@ def test_a_users_task_from_training_to_report(run, tmp_path):
     assert max(interp.load_snapshots(tmp_path / "runs/Last-0")) == 60
     assert run("report last.safetensors --task last.py:Last") == "Wrote report.html\n"
     assert "No failure found" in (tmp_path / "report.html").read_text()
+
+
+def test_a_state_dict_and_its_config(run, tmp_path):
+    early = interp.load_snapshots("first-unique", fold=False)[30]
+    torch.save(describe(early)[1], tmp_path / "m.pt")
+    (tmp_path / "c.json").write_text('{"attention_dir": "causal"}')
+    command, expected = "evaluate m.pt --task first-unique", interp.evaluate(early).summary()
+    assert "config={} states the defaults" in run(command)
+    for stated in ("--config {}", "--config c.json", "--shape use_attn_scale=true"):
+        assert run(f"{command} {stated}").startswith(expected)
+    assert not run(f"{command} --shape attention_dir=bidirectional").startswith(expected)
 
 
 @pytest.mark.parametrize(

@@ -31,13 +31,19 @@ def test_python_examples(page, tmp_path, monkeypatch):
 
 @pytest.mark.gpt2
 @needs_hooked_transformer
-def test_the_gpt2_example():
-    (example,), names = blocks(ROOT / "docs/circuits.md", "python gpt2"), {"interp": interp}
-    try:
-        exec(example, names)
-    except OSError as error:
-        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+@pytest.mark.parametrize("page", ["circuits", "your-own-model"])
+def test_the_gpt2_examples(page):
+    (example,) = blocks(ROOT / f"docs/{page}.md", "python gpt2")
+    exec(example, names := {"interp": interp})
     assert names["gpt2"].cfg.n_layers == 12
+
+
+@needs_hooked_transformer
+def test_the_state_dict_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = blocks(ROOT / "docs/your-own-model.md", "python tl3")
+    exec(example, names := {"interp": interp})
+    assert interp.record_of(names["model"]).assumed["attention_dir"] == "causal"
 
 
 def test_command_examples(tmp_path, monkeypatch):

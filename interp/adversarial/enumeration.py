@@ -8,15 +8,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.adversarial.failures import is_causal
 from interp.circuits.exactness import tolerance
 from interp.circuits.folded import Folded
-from interp.circuits.step import embed, run_steps, sibling_step
+from interp.circuits.step import run_steps, sibling_step
 from interp.limits import chunk_rows
-from interp.models.masks import hidden_keys
 from interp.models.running import flushing_denormals, require_numbers
 from interp.models.scoring import answer_margin, score
-from interp.models.transformer import Model
+from interp.models.transformer import Model, is_causal
 from interp.tasks.base import Task
 
 KEPT = 20
@@ -89,7 +87,7 @@ class Enumerator:
         margins = torch.full((len(toks),), torch.inf, dtype=torch.float64)
         if isinstance(model, Folded):
             if logits is None:
-                logits = run_steps(model, toks.to(model.W_E.device))[0][:, -1]
+                logits = model.unembed(run_steps(model, toks.to(model.W_E.device))[0][:, -1])
             rows, _, valid = self.task.final_answers(toks)
             logits = require_numbers(logits).cpu()
             found = answer_margin(logits if len(rows) == len(toks) else logits[rows], valid)
@@ -122,10 +120,10 @@ def _children(
     *shape, position, parents = pasts.shape
     letters = letters.to(pasts.device)
     longer = pasts.new_empty(*shape, position + 1, len(letters), parents * keep)
-    resid = embed(folded, letters[:, None], slice(position, position + 1))
+    resid = folded.embed(letters[:, None], position)
     for index, layer in enumerate(folded.layers):
-        blind = hidden_keys(folded.masks, index, letters.new_zeros(1, position + 1), True)
-        resid, own = sibling_step(layer, resid, pasts[index], not blind[0, 0, -1, -1])
+        hidden = folded.hidden(index, letters.new_zeros(1, position + 1))[0, 0, -1]
+        resid, own = sibling_step(layer, resid, pasts[index], hidden)
         if keep:
             longer[index, ..., :-1, :, :] = pasts[index, ..., None, :]
             longer[index, ..., -1, :, :] = own

@@ -63,7 +63,7 @@ def explain_failure(model: Model, task: Task | str | None, failure: Any) -> Expl
         folded = fold(model)
         many = count_paths(nodes_of(model, folded, len(folded.layers)), None) > MOST_PATHS
         asked: dict[str, Any] = {"target": wrong, "versus": right, "position": failure.position}
-        split = dla_by_path(model, pair, top_k=MOST_PATHS if many else None, **asked)
+        split = dla_by_path(model, pair, task=task, top_k=MOST_PATHS if many else None, **asked)
         values, paths = split.values, split.paths
     title = f"Logit of {failure.predicted} less that of {failure.expected}"
     axes = {"path": paths, "input": ["failure", "nearest"]}

@@ -12,7 +12,7 @@ from torch import Tensor
 from interp.adversarial.goals import Calls, Goal
 from interp.errors import InputError
 from interp.files import PathLike, write_atomically
-from interp.models.transformer import Model, is_transformer
+from interp.models.transformer import Model, is_causal
 from interp.results import Result
 from interp.tasks.base import Task
 
@@ -45,10 +45,6 @@ def failure_at(task: Task, goal: Goal, toks: Tensor, calls: Calls, row: int) -> 
     return Failure(
         toks[row, None].clone(), task.show(toks[row]), position, *names, margin, kind, goal
     )
-
-
-def is_causal(model: Model) -> bool:
-    return is_transformer(model) and model.cfg.attention_dir == "causal"
 
 
 def without_tail(model: Model, task: Task, goal: Goal, toks: Tensor, position: int) -> Tensor:

@@ -14,8 +14,9 @@ from interp.adversarial.verification import verify
 from interp.errors import CheckpointError, UnsupportedError, require_count
 from interp.models.checkpoints import describe, describe_whole, rebuild
 from interp.models.evaluation import evaluate, task_inputs
+from interp.models.hooks import hooked_sites
 from interp.models.records import record_of, task_for
-from interp.models.running import device_of, hooked_sites
+from interp.models.running import device_of
 from interp.models.transformer import Model
 from interp.results import Result
 from interp.tasks.base import Task

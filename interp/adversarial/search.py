@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from interp.adversarial.failures import Failure, Failures, is_causal, judge_each, without_tail
+from interp.adversarial.failures import Failure, Failures, judge_each, without_tail
 from interp.adversarial.goals import Calls, Goal, make_goal
 from interp.adversarial.guidance import overloading
 from interp.errors import InputError, TooLargeError, require_count
 from interp.models.evaluation import task_inputs
 from interp.models.records import task_for
-from interp.models.transformer import Model
+from interp.models.transformer import Model, is_causal
 from interp.tasks.base import Task
 
 MAX_BUDGET = 10**7
@@ -82,7 +82,8 @@ def find_adversarial(
             overloading(model, task, overload, probes, 1 + int(EXPLORE * budget), generator)
         )
     if start is not None:
-        search.try_out(search.filled(task_inputs(model, task, start)))
+        for chunk in task_inputs(model, task, start).chunks():
+            search.try_out(search.filled(chunk.toks))
     search.explore(int(EXPLORE * budget))
     search.evolve()
     inputs = search.distinct(reserve)

@@ -17,9 +17,9 @@ BATCH = 24
 def as_failure(model: Model, task: Task, failure: Any) -> Failure:
     """A failure, or any input, judged afresh on this model."""
     goal = failure.goal if isinstance(failure, Failure) else Goal()
-    if len(toks := task_inputs(model, task, failure)) != 1:
-        raise InputError(f"Expected one failure or one input, got {len(toks)}.")
-    (judged,) = judge_each(model, task, goal, [toks[0]])
+    if len(batch := task_inputs(model, task, failure)) != 1:
+        raise InputError(f"Expected one failure or one input, got {len(batch)}.")
+    (judged,) = judge_each(model, task, goal, [*batch])
     if judged.margin > 0:
         raise InputError(f"The model does not fail on {judged.text}.")
     return judged

@@ -16,17 +16,21 @@ import torch
 from tqdm.auto import tqdm
 
 from interp.adversarial.enumeration import Enumerator, Tally, near_tie
-from interp.adversarial.failures import Failure, Failures, is_causal, judge_each
+from interp.adversarial.failures import Failure, Failures, judge_each
 from interp.adversarial.goals import Goal
 from interp.circuits.folded import fold
-from interp.circuits.step import fast_view
+from interp.circuits.trust import allows_fast_pass, matches_model
 from interp.errors import InputError, TooLargeError, UnsupportedError, require_count
 from interp.files import PathLike, write_atomically
+from interp.models.hooks import hooked_sites
+from interp.models.inputs import as_tokens
+from interp.models.masks import masks_of
 from interp.models.records import task_for
-from interp.models.running import as_tokens, hooked_sites, run_cached
-from interp.models.transformer import Model, in_float64, masks_of
+from interp.models.running import in_float64, run_cached
+from interp.models.transformer import Model, is_causal
 from interp.results import Result
 from interp.tasks.base import Task
+from interp.tasks.batch import Batch
 
 MAX_INPUTS, SHARD_INPUTS, IN_FLIGHT = 10**12, 200_000, 256
 Shard = tuple[tuple[int, ...], range]
@@ -101,7 +105,7 @@ def verify(
         )
     if (total := sum(len(task.alphabet) ** (n + 1) for n in range(max_len))) > MAX_INPUTS:
         raise TooLargeError(f"max_len={max_len} means more than {MAX_INPUTS:,} inputs. Lower it.")
-    precise = in_float64(model)
+    precise = _arbiter(model, task)
     enumerator = _enumerator(model, precise, task, max_len)
     seconds = total * _seconds_per_input(enumerator, max_len)
     cost = (
@@ -130,12 +134,30 @@ def verify(
     return Verification(frame.drop(columns="worst"), found)
 
 
+def _arbiter(model: Model, task: Task) -> Model:
+    """What settles a near tie: a copy in float64, with the user's hooks.
+
+    In half precision, rounding is a large part of what the model does, so it speaks for itself. So
+    does a model that cannot run in float64, because of its kernels or its hooks.
+    """
+    if next(model.parameters()).dtype != torch.float32:
+        return model
+    try:
+        precise = in_float64(model)
+        run_cached(precise, as_tokens(precise, task.sample(2)), ())
+    except (RuntimeError, TypeError):
+        return model
+    return precise
+
+
 def _enumerator(model: Model, precise: Model, task: Task, max_len: int) -> Enumerator:
     probe = as_tokens(model, task.sample(64).toks[:, : len(task.prefix) + max_len])
     near = near_tie(run_cached(model, probe, ())[0])
     by_token = any(mask.token is not None for mask in masks_of(model))
-    if is_causal(model) and not by_token and (view := fast_view(model, probe)) is not None:
-        return Enumerator(task, view, fold(precise), near)
+    if is_causal(model) and not by_token:
+        view = fold(model, probe.shape[1])
+        if allows_fast_pass(model, view) and matches_model(model, view, Batch.of(probe)):
+            return Enumerator(task, view, fold(precise, probe.shape[1]), near)
     return Enumerator(task, model, precise, near)
 
 

@@ -5,56 +5,101 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Bool
+from einops import rearrange
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.circuits.exactness import require_agreement, require_sum
-from interp.circuits.folded import fold
-from interp.circuits.paths import heads_of, label_of, list_paths, parse_head
-from interp.circuits.step import runner
+from interp.circuits.exactness import largest_score, require_agreement, require_sum
+from interp.circuits.folded import Folded, Layer
+from interp.circuits.paths import Node, Path, heads_of, label_of, list_paths, parse_head
+from interp.circuits.pieces import SCORING, THROUGH_HEADS, checked_fold, for_each_head
 from interp.circuits.trace import Trace, nodes_of
+from interp.circuits.trust import runner
 from interp.limits import chunk_rows, require_memory
-from interp.models.masks import hidden_keys
-from interp.models.running import as_tokens, rows_per_chunk
-from interp.models.transformer import Model, rotate
+from interp.models.hooks import editing, hooked_sites, recorders
+from interp.models.inputs import as_batch
+from interp.models.records import on_task
+from interp.models.running import rows_per_chunk, run_cached
+from interp.models.transformer import Model, is_bridge
 from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled
+from interp.tasks.base import Task
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Patterns(Labelled):
-    """`values[head, batch, query, key]`."""
+    """`values[head, batch, query, key]`, which is 0 past the end of a shorter input."""
 
     str_toks: list[list[str]]
     causal: bool
 
 
-def attention_patterns(model: Model, toks: Any, *, info_weighted: bool = False) -> Patterns:
-    """Every head's attention. Info-weighted, each key also counts by how much it would write.
+def attention_patterns(
+    model: Model, toks: Any, *, info_weighted: bool = False, task: Task | str | None = None
+) -> Patterns:
+    """Every head's attention.
 
-    That weight is ‖v W_O‖ at the key over the largest such norm for the head in that sequence.
+    Args:
+        model: A Transformer.
+        toks: The inputs, of any lengths.
+        info_weighted: Whether each key also counts by how much it would write: by ‖v W_O‖ there,
+            over the largest such norm for that head and input.
+        task: Reads text. Default: the model's own.
     """
-    folded, toks = fold(model), as_tokens(model, toks)
-    run = runner(model, toks)
-    heads, (batch, length) = heads_of(folded), toks.shape
-    require_memory("The patterns", 4 * len(heads) * batch * length**2, "Pass fewer sequences.")
-    values = folded.W_E.new_empty(len(folded.layers), folded.n_heads, batch, length, length)
-    names = [f"blocks.{i}.attn.hook_{x}" for i in range(len(values)) for x in ("pattern", "v")]
-    for first in range(0, batch, step := rows_per_chunk(model, toks)):
-        cache = run(toks[first : first + step], names)[1]
-        for index, layer in enumerate(folded.layers):
-            pattern, v = (cache[f"blocks.{index}.attn.hook_{x}"] for x in ("pattern", "v"))
-            if info_weighted:
-                v = v.repeat_interleave(folded.n_heads // v.shape[2], dim=2).transpose(1, 2)
-                size = (v @ (layer.W_O @ layer.W_O.mT) * v).sum(-1).clamp(min=0).sqrt()
-                pattern = pattern * (size / size.amax(-1, keepdim=True)).nan_to_num()[:, :, None]
-            values[index, :, first : first + step] = pattern.transpose(0, 1)
-    axes: dict[str, Any] = {"head": [*map(str, heads)], "batch": range(batch)}
-    axes |= {"query": range(length), "key": range(length)}
+    with on_task(model, task):
+        batch = as_batch(model, toks)
+        words = Vocabulary(model, batch.toks).words_of(batch)
     title = "Info-weighted attention" if info_weighted else "Attention"
-    return Patterns(
-        title, values.flatten(0, 1), axes, Vocabulary(model, toks).words_of(toks), folded.causal
-    )
+    folded = checked_fold(model, title, THROUGH_HEADS if info_weighted else (), batch.length)
+    heads, square = heads_of(folded), (batch.length, batch.length)
+    size = folded.W_E.itemsize * len(heads) * len(batch) * batch.length**2
+    require_memory("The patterns", size, "Pass fewer sequences.")
+
+    values = folded.W_E.new_zeros(len(folded.layers), folded.n_heads, len(batch), *square)
+    sites = ("pattern", "v") if info_weighted else ("pattern",)
+    names = [f"blocks.{i}.attn.hook_{site}" for i in range(len(values)) for site in sites]
+    run = runner(model, folded, batch)
+    for chunk in batch.chunks(lambda some: rows_per_chunk(model, some)):
+        cache = run(chunk.toks, names)[1]
+        for index, layer in enumerate(folded.layers):
+            pattern = cache[f"blocks.{index}.attn.hook_pattern"]
+            if info_weighted:
+                pattern = pattern * _relative_writes(layer, cache[f"blocks.{index}.attn.hook_v"])
+            by_head = pattern.transpose(0, 1).to(values)
+            values[index][:, chunk.rows, : chunk.length, : chunk.length] = by_head
+    axes: dict[str, Any] = {"head": [*map(str, heads)], "batch": range(len(batch))}
+    axes |= {"query": range(batch.length), "key": range(batch.length)}
+    return Patterns(title, values.flatten(0, 1), axes, words, folded.causal)
+
+
+def _relative_writes(
+    layer: Layer, v: Float[Tensor, "batch key _head d_head"]
+) -> Float[Tensor, "batch head 1 key"]:
+    v = rearrange(for_each_head(v, layer), "batch key head d_head -> batch head key d_head")
+    size = (v @ (layer.W_O @ layer.W_O.mT) * v).sum(-1).clamp(min=0).sqrt()
+    return (size / size.amax(-1, keepdim=True)).nan_to_num()[:, :, None]
+
+
+def visible_keys(
+    model: Model, folded: Folded, toks: Int[Tensor, "batch pos"]
+) -> list[Bool[Tensor, "batch head pos pos"]]:
+    """For each layer, the keys that each query can see.
+
+    A hook or a bridge may hide keys that no config speaks of, so then they are measured: with its
+    queries at zero, a head attends to every key that it can see.
+    """
+    layers = range(len(folded.layers))
+    if not (is_bridge(model) or hooked_sites(model)):
+        shape = len(toks), folded.n_heads, -1, -1
+        return [~folded.hidden(layer, toks).expand(shape) for layer in layers]
+    names = [f"blocks.{layer}.attn.hook_pattern" for layer in layers]
+    no_queries = {f"blocks.{layer}.attn.hook_q": torch.zeros_like for layer in layers}
+    cache: dict[str, Tensor] = {}
+    # A hook on a pattern acts after the softmax, so the pattern is taken before it.
+    before_hooks = recorders(names, cache, copy=True)
+    with editing(model, no_queries), editing(model, before_hooks, first=True):
+        run_cached(model, toks, names)
+    return [cache[name] > 0 for name in names]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,8 +117,9 @@ class ScoreAttribution(Labelled):
     def strength(self) -> Labelled:
         """How much each pair of paths moves scores between keys, which is all that softmax sees."""
         count = self.visible.sum(-1, keepdim=True)
+        divisor = count.clamp(min=1)  # Past the end of a shorter input, nothing is visible.
         spread = [
-            ((row - row.sum(-1, keepdim=True) / count) * self.visible).square().sum((1, 2, 3))
+            ((row - row.sum(-1, keepdim=True) / divisor) * self.visible).square().sum((1, 2, 3))
             for row in self.values
         ]
         axes = {axis: self.axes[axis] for axis in ("query_path", "key_path")}
@@ -88,7 +134,12 @@ class ScoreAttribution(Labelled):
 
 
 def attention_by_path(
-    model: Model, toks: Any, head: str, *, max_length: int | None = None
+    model: Model,
+    toks: Any,
+    head: str,
+    *,
+    max_length: int | None = None,
+    task: Task | str | None = None,
 ) -> ScoreAttribution:
     """Split a head's attention scores exactly by the paths into its query and into its key.
 
@@ -96,45 +147,61 @@ def attention_by_path(
     >>> scores = attention_by_path(interp.load_model("first-unique"), "?abac", "1.2")
     >>> scores["direct", "0.1"].shape
     torch.Size([1, 5, 5])
+
+    Args:
+        model: A Transformer.
+        toks: The inputs, of any lengths.
+        head: Such as "1.2", for head 2 of layer 1.
+        max_length: Keep only the paths through at most this many heads. The rest is `remainder`.
+        task: Reads text. Default: the model's own.
     """
-    folded, toks = fold(model), as_tokens(model, toks)
-    run = runner(model, toks)
-    folded.require("Splitting attention scores", folded.score_obstacle)
-    node, (batch, length) = parse_head(folded, head), toks.shape
-    layer, site = folded.layers[node.layer], f"blocks.{node.layer}.attn"
+    with on_task(model, task):
+        batch = as_batch(model, toks)
+    pieces = (*SCORING, *THROUGH_HEADS)
+    folded = checked_fold(model, "Splitting attention scores", pieces, batch.length)
+    node = parse_head(folded, head)
     paths = list_paths(nodes_of(model, folded, node.layer), max_length)
-    labels = [*map(label_of, paths), *["remainder"] * (max_length is not None), "bias"]
-    per_row = (len(labels) * length) ** 2
+    labels = [label_of(path) for path in paths]
+    labels += ["bias"] if max_length is None else ["remainder", "bias"]
+    one_input = (len(labels) * batch.length) ** 2
     require_memory(
         f"Scores for {len(labels) ** 2:,} pairs of paths",
-        (batch + 2) * per_row * folded.W_E.element_size(),
+        (len(batch) + 2) * one_input * folded.W_E.itemsize,
         "Pass max_length= or fewer sequences.",
     )
-    values = folded.W_E.new_empty(len(labels), len(labels), batch, length, length)
-    hidden = hidden_keys(folded.masks, node.layer, toks, folded.causal)[:, 0].expand(batch, -1, -1)
-    for first in range(0, batch, step := min(rows_per_chunk(model, toks), chunk_rows(per_row))):
-        rows = slice(first, first + step)
-        trace, sides = (
-            Trace(model, folded, run, toks[rows], [f"{site}.hook_q", f"{site}.hook_k"]),
-            [],
-        )
-        for name, reader in (("q", layer.q.head(node.unit)), ("k", layer.k.head(node.unit))):
-            terms = trace.split(node.layer, reader.W, paths) / trace.scales[node.layer]
-            terms[len(labels) - 1] = terms[-1] + reader.b
-            terms, own = terms[: len(labels)], trace.cache[f"{site}.hook_{name}"]
-            own = own[:, :, node.unit * own.shape[2] // folded.n_heads]
-            require_sum(model, f"The paths into {node}.{name}", terms, own)
-            terms = terms.movedim(0, 2)
-            sides.append(
-                rotate(model, node.layer, terms) if folded.positions == "rotary" else terms
-            )
-        scores = torch.einsum("bqid,bkjd->ijbqk", sides[0] / layer.attention_scale, sides[1])
-        values[:, :, rows] = scores.masked_fill_(hidden[rows], 0)
-        total, pattern = scores.sum((0, 1)), trace.cache[f"{site}.hook_pattern"][:, node.unit]
-        ours = total.masked_fill(pattern == 0, -torch.inf).softmax(-1).nan_to_num()
-        require_agreement(
-            model, f"The attention of {node}", ours, pattern, float(total.abs().max())
-        )
-    axes: dict[str, Any] = {"query_path": labels, "key_path": labels, "batch": range(batch)}
-    axes |= {"query": range(length), "key": range(length)}
-    return ScoreAttribution(f"Scores of head {node} by path", values, axes, ~hidden)
+
+    values = folded.W_E.new_zeros(len(labels), len(labels), len(batch), batch.length, batch.length)
+    visible = torch.zeros_like(values[0, 0], dtype=torch.bool)
+    site, run = f"blocks.{node.layer}.attn", runner(model, folded, batch)
+    for chunk in batch.chunks(lambda x: min(rows_per_chunk(model, x), chunk_rows(one_input))):
+        trace = Trace(model, folded, run, chunk.toks, [f"{site}.hook_q", f"{site}.hook_k"])
+        q, k = (_side_by_path(model, trace, node, side, paths, len(labels)) for side in "qk")
+        seen = visible_keys(model, folded, chunk.toks)[node.layer][:, node.unit]
+        scale = folded.layers[node.layer].attention_scale
+        scores = torch.einsum("bqid,bkjd->ijbqk", q / scale, k).masked_fill_(~seen, 0)
+
+        total = scores.sum((0, 1))
+        pattern = total.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
+        own = trace.cache[f"{site}.hook_pattern"][:, node.unit]
+        size = largest_score(q.abs().sum(2), k.abs().sum(2), scale)
+        require_agreement(model, f"The attention of {node}", pattern, own, score=size)
+        values[:, :, chunk.rows, : chunk.length, : chunk.length] = scores
+        visible[chunk.rows, : chunk.length, : chunk.length] = seen
+    axes: dict[str, Any] = {"query_path": labels, "key_path": labels, "batch": range(len(batch))}
+    axes |= {"query": range(batch.length), "key": range(batch.length)}
+    return ScoreAttribution(f"Scores of head {node} by path", values, axes, visible)
+
+
+def _side_by_path(
+    model: Model, trace: Trace, head: Node, side: str, paths: list[Path], n_terms: int
+) -> Float[Tensor, "batch pos term d_head"]:
+    """A head's query or key split by path, checked against the model's own and then rotated."""
+    layer = trace.folded.layers[head.layer]
+    unit = head.unit if side == "q" else layer.key_head_of(head.unit)
+    reader = layer.sides[side].head(unit)
+    terms = trace.split(head.layer, reader.W, paths) / trace.scales[head.layer]
+    terms[n_terms - 1] = terms[-1] + reader.b  # With no remainder, the bias takes its place.
+    own = trace.cache[f"blocks.{head.layer}.attn.hook_{side}"][:, :, unit]
+    require_sum(model, f"The paths into {head}.{side}", terms[:n_terms], own)
+    terms = rearrange(terms[:n_terms], "term batch pos d_head -> batch pos term d_head")
+    return terms if layer.rotary is None else layer.rotary.turn(terms)

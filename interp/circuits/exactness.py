@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from interp.errors import UnsupportedError
-from interp.models.running import hooked_sites
-from interp.models.transformer import Model, rounds_to_float32
+from interp.models.hooks import hooked_sites
+from interp.models.modules import rounds_to_float32
+from interp.models.transformer import Model
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -13,17 +14,51 @@ def tolerance(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps ** 0.6
 
 
-def agree(model: Model, ours: Tensor, theirs: Tensor, magnitude: float = 0.0) -> bool:
-    """Equal to within rounding of their largest entry, or of a larger `magnitude`."""
-    relative = max(tolerance(theirs.dtype), 1e-5 * rounds_to_float32(model))
-    allowed = relative * max(float(theirs.abs().max()), magnitude)
-    return bool((ours - theirs).abs().max() <= allowed)
+def relative_error(model: Model) -> float:
+    """The tolerance for a model's own arithmetic."""
+    relative = tolerance(next(model.parameters()).dtype)
+    return max(relative, 1e-5) if rounds_to_float32(model) else relative
+
+
+def softmax_error(model: Model, score: float) -> float:
+    """How far rounding can move an attention weight, where scores are sums of terms this large.
+
+    In most models it is below the tolerance. Pythia's scores pass 10,000, and there it is not.
+    """
+    unit = torch.finfo(next(model.parameters()).dtype).eps
+    return score * max(unit, torch.finfo(torch.float32).eps if rounds_to_float32(model) else 0)
+
+
+def largest_score(q: Tensor, k: Tensor, scale: float) -> float:
+    """A bound on the scores between queries and keys [..., d_head], and on their terms."""
+    return float(q.float().norm(dim=-1).max() * k.float().norm(dim=-1).max()) / scale
+
+
+def largest(values: Tensor) -> float:
+    """The size of the largest entry, or NaN if there is one."""
+    return float(torch.maximum(values.amax(), -values.amin()))
+
+
+def agree(
+    model: Model, ours: Tensor, theirs: Tensor, magnitude: float = 0.0, score: float = 0.0
+) -> bool:
+    """Equal to within rounding of their largest entry, or of a larger `magnitude`.
+
+    For values that come after a softmax, `score` is the size of what went into it.
+    """
+    relative = max(relative_error(model), softmax_error(model, score) if score else 0)
+    return largest(ours - theirs) <= relative * max(largest(theirs), magnitude)
 
 
 def require_agreement(
-    model: Model, what: str, ours: Tensor, theirs: Tensor, magnitude: float = 0.0
+    model: Model,
+    what: str,
+    ours: Tensor,
+    theirs: Tensor,
+    magnitude: float = 0.0,
+    score: float = 0.0,
 ) -> None:
-    if agree(model, ours, theirs, magnitude):
+    if agree(model, ours, theirs, magnitude, score):
         return
     sites = hooked_sites(model)
     cause = (

@@ -10,14 +10,18 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.FactoredMatrix import FactoredMatrix
 
-from interp.circuits.folded import Folded, fold
+from interp.circuits.folded import Folded
 from interp.circuits.paths import Path, count_paths, heads_of, label_of, list_paths, parse_path
-from interp.circuits.scales import Scales, measure_scales
+from interp.circuits.pieces import THROUGH_HEADS, checked_fold
+from interp.circuits.scales import Scales, measure_scales, scale_inputs
 from interp.errors import TooLargeError, UnsupportedError
 from interp.limits import require_memory
+from interp.models.config_fields import Piece
+from interp.models.records import on_task
 from interp.models.transformer import Model
 from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled, Result
+from interp.tasks.base import Task
 
 MOST_LISTED = 10_000
 MOST_DENSE_BYTES = 10**9
@@ -121,16 +125,21 @@ class OVCircuits(Result):
         return {path: self.copying_score(path) for path in self.paths}
 
 
-def full_ov_circuits(model: Model, toks: Any = None) -> OVCircuits:
+def full_ov_circuits(
+    model: Model, toks: Any = None, *, task: Task | str | None = None
+) -> OVCircuits:
     """W_E, then ÷ scale × W_V W_O for each head of a path, then ÷ final scale × W_U.
 
     >>> import interp
     >>> full_ov_circuits(interp.load_model("first-unique"))["0.1->1.2"].shape
     torch.Size([11, 11])
 
-    Each scale is a mean over `toks`. The result's `.scales` says how much they vary.
+    Each scale is a mean over `toks`, or else over samples of `task`, which defaults to the model's
+    own. The result's `.scales` says how much they vary.
     """
-    folded = fold(model)
-    folded.require("An OV circuit", folded.path_obstacle)
-    scales = measure_scales(model, folded, toks)
-    return OVCircuits(folded, scales, Vocabulary(model), Vocabulary(model, outputs=True))
+    with on_task(model, task):
+        batch, source = scale_inputs(model, toks)
+        pieces = (Piece.EMBEDDING, *THROUGH_HEADS, Piece.UNEMBEDDING)
+        folded = checked_fold(model, "An OV circuit", pieces, batch.length)
+        scales = measure_scales(model, folded, batch, source)
+        return OVCircuits(folded, scales, Vocabulary(model), Vocabulary(model, outputs=True))

@@ -5,27 +5,31 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.FactoredMatrix import FactoredMatrix
 from transformer_lens.utilities import matrix
 
-from interp.circuits.folded import Folded, Reader, fold
+from interp.circuits.folded import Folded, Reader
 from interp.circuits.ov import carry, dense, top_entries
-from interp.circuits.paths import Node, heads_of, parse_head, parse_path
-from interp.circuits.scales import Scales, measure_scales
-from interp.errors import unknown
-from interp.models.masks import hidden_keys
+from interp.circuits.paths import Node, Path, heads_of, parse_head, parse_path
+from interp.circuits.pieces import SCORING, THROUGH_HEADS, checked_fold
+from interp.circuits.scales import Scales, measure_scales, scale_inputs
+from interp.errors import UnsupportedError, unknown
+from interp.models.config_fields import Piece
+from interp.models.records import on_task
 from interp.models.transformer import Model
 from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled, Result
+from interp.tasks.base import Task
 
 
 def _require_position_free(folded: Folded) -> None:
-    rotary = "rotary positions, so scores depend on distance; attention_by_path is exact for it"
-    folded.require(
-        "A position-free QK circuit", rotary * (folded.positions == "rotary"), folded.score_obstacle
-    )
+    if folded.positions == "rotary":
+        raise UnsupportedError(
+            "A position-free QK circuit would not be exact: the model has rotary positions, so "
+            "scores depend on distance; attention_by_path is exact for it."
+        )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,7 +62,7 @@ class QKCircuits(Result):
     def _side(self, head: Node, reader: Reader, label: str) -> Float[Tensor, "feature d_head"]:
         path, reader = parse_path(self.folded, label, head.layer), reader.head(head.unit)
         entry, length = (*path, head)[0].layer, self.scales.values.shape[2]
-        at_position = self.scales.values[entry].mean(0) / self.scales.mean[entry]
+        at_position = self.scales.values[entry].nanmean(0) / self.scales.mean[entry]
         positions = torch.as_tensor(self.folded.W_pos)[:length] / at_position[:, None]
         weight = reader.W / self.scales.mean[head.layer]
         rows = [
@@ -79,12 +83,20 @@ class QKCircuits(Result):
         values = dense(self.factored(head, query, key), f"The circuit of {head}")
         node = parse_head(self.folded, head)
         if not parse_path(self.folded, query):
-            masks = () if parse_path(self.folded, key) else self.folded.masks
             no_tokens = values.new_full((1, self.scales.values.shape[2]), -1, dtype=torch.long)
-            hidden = hidden_keys(masks, node.layer, no_tokens, self.folded.causal)[0, 0]
+            hidden = self._cannot_meet(node, parse_path(self.folded, key), no_tokens)
             values[len(self.inputs) : -1, len(self.inputs) : -1].masked_fill_(hidden, -torch.inf)
         title = f"QK circuit of {node} (query: {query}, key: {key})"
         return Labelled(title, values, {"query": self.features, "key": self.features})
+
+    def _cannot_meet(
+        self, head: Node, key_path: Path, toks: Int[Tensor, "1 pos"]
+    ) -> Bool[Tensor, "pos pos"]:
+        """For each query, the positions from which no chain of attention leads along the path."""
+        reach = torch.eye(toks.shape[1], device=toks.device)
+        for node in (head, *reversed(key_path)):
+            reach = (reach @ (~self.folded.hidden(node.layer, toks)[0, 0]).float()).clamp(max=1)
+        return reach == 0
 
     def __getitem__(self, label: str | tuple[str, ...]) -> Float[Tensor, "query key"]:
         return self.circuit(*(label if isinstance(label, tuple) else (label,))).values
@@ -111,7 +123,9 @@ class QKCircuits(Result):
         return pd.concat(frames, ignore_index=True)
 
 
-def full_qk_circuits(model: Model, toks: Any = None) -> QKCircuits:
+def full_qk_circuits(
+    model: Model, toks: Any = None, *, task: Task | str | None = None
+) -> QKCircuits:
     """Each head's attention score by query and key feature: (x W_Q + b_Q) · (y W_K + b_K) / √d.
 
     >>> import interp
@@ -119,26 +133,34 @@ def full_qk_circuits(model: Model, toks: Any = None) -> QKCircuits:
     torch.Size([32, 32])
 
     Tokens are divided by a norm's mean scale over `toks`, and positions by their own mean scale.
+    Without `toks`, the means are over samples of `task`, which defaults to the model's own.
     """
-    _require_position_free(folded := fold(model))
-    return QKCircuits(folded, measure_scales(model, folded, toks), Vocabulary(model))
+    with on_task(model, task):
+        batch, source = scale_inputs(model, toks)
+        pieces = (Piece.EMBEDDING, *SCORING, *THROUGH_HEADS)
+        # The probe is as long as the circuit, so that it meets any window that the circuit would.
+        folded = checked_fold(model, "A QK circuit", pieces, probe=batch.length)
+        _require_position_free(folded)
+        return QKCircuits(folded, measure_scales(model, folded, batch, source), Vocabulary(model))
 
 
 def composition_scores(model: Model, kind: str = "K") -> Labelled:
     """‖A B‖ / ‖A‖ ‖B‖ from each head's OV into a later head's Q, K or V; NaN where none can be."""
-    folded, kind = fold(model), str(kind).upper()
+    kind = str(kind).upper()
     if kind not in ("Q", "K", "V"):
         raise unknown("kind of composition", kind, "QKV")
+    pieces = THROUGH_HEADS if kind == "V" else (*THROUGH_HEADS, *SCORING)
+    folded = checked_fold(model, f"{kind}-composition", pieces)
     if kind != "V":
         _require_position_free(folded)
     heads, layers = [*map(str, heads_of(folded))], folded.layers
-    scores = folded.W_E.new_full((len(layers), folded.n_heads) * 2, torch.nan)
-    writes = [FactoredMatrix(layer.v.W, layer.W_O) for layer in layers]
+    dtype = torch.promote_types(folded.W_E.dtype, torch.float32)  # SVD has no half precision.
+    scores = folded.W_E.new_full((len(layers), folded.n_heads) * 2, torch.nan, dtype=dtype)
+    writes = [FactoredMatrix(layer.v.W.to(dtype), layer.W_O.to(dtype)) for layer in layers]
     for later, layer in enumerate(layers):
-        qk = FactoredMatrix(layer.q.W, layer.k.W.mT)
+        qk = FactoredMatrix(layer.q.W.to(dtype), layer.k.W.mT.to(dtype))
         reads = {"Q": qk, "K": qk.T, "V": writes[later]}[kind]
         for earlier in range(later):
             scores[earlier, :, later] = matrix.composition_scores(writes[earlier], reads)
-    return Labelled(
-        f"{kind}-composition", scores.view(len(heads), -1), {"source": heads, "reader": heads}
-    )
+    values = scores.view(len(heads), len(heads))
+    return Labelled(f"{kind}-composition", values, {"source": heads, "reader": heads})

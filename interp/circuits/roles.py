@@ -9,20 +9,23 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.circuits.attention import attention_patterns
+from interp.circuits.attention import attention_patterns, visible_keys
 from interp.circuits.folded import Folded, fold
 from interp.circuits.ov import full_ov_circuits
-from interp.circuits.patching.activations import mean_activations
-from interp.circuits.patching.metrics import make_metric
+from interp.circuits.patching.replacements import mean_activations
 from interp.circuits.patching.rerun import Rerun, view_for
 from interp.circuits.paths import Node, heads_of, label_of
-from interp.models.masks import hidden_keys
+from interp.circuits.readout import Readout
+from interp.errors import UnsupportedError
+from interp.models.hooks import overwrite
+from interp.models.inputs import as_tokens
 from interp.models.records import task_for
-from interp.models.running import as_tokens, at_answers, inspecting, overwrite, rows_per_chunk
+from interp.models.running import at_answers, inspecting, rows_per_chunk
 from interp.models.scoring import answer_margin
 from interp.models.transformer import Model
 from interp.results import Labelled, Result, find_label
 from interp.tasks.base import Answers, Task
+from interp.tasks.batch import Batch
 
 HABITS = ("duplicate-token", "previous-token", "early-token", "self-attending")
 EXCESS = 0.1
@@ -90,11 +93,11 @@ def head_roles(
     by the head in which its strongest OV circuit, of one head or two, ends.
     """
     task = task_for(model, task)
-    folded, toks = fold(model), as_tokens(model, task.sample(size, seed))
+    folded, toks = fold(model, task.seq_len), as_tokens(model, task.sample(size, seed))
     heads, scores = heads_of(folded), _habits(model, folded, task, toks)
     holds = {habit: score >= EXCESS for habit, score in scores.items()}
-    if list(task.outputs) == list(task.vocab) and not folded.path_obstacle:
-        own, strongest = own_logits(model, heads, toks)
+    if (through_ov := _through_ov(model, task, heads, toks)) is not None:
+        own, strongest = through_ov
         free = torch.isin(torch.arange(len(task.vocab)), toks[:, len(task.prefix) :].cpu().unique())
         largest = (own * free).abs().amax(1, keepdim=True)
         strong = free & (own.abs() >= (OF_HEAD * largest).maximum(OF_MODEL * largest.max()))
@@ -131,12 +134,12 @@ def _habits(
     query, skip, heads = key[:, None], len(task.prefix), heads_of(folded)
     sums = torch.zeros(len(HABITS), 3, len(heads), len(task.vocab), device=toks.device)
     for chunk in toks.split(rows_per_chunk(model, toks)):
-        patterns = attention_patterns(model, chunk).values.float()
+        patterns = attention_patterns(model, Batch.of(chunk)).values.float()
         same, which = chunk[:, :, None] == chunk[:, None, :], chunk.flatten()
         early = (key >= skip) & (key - skip < (query - skip) // 3 * folded.causal)
         kinds = (same & (key != query), key == query - 1, early & ~same, key == query)
-        for layer in range(len(folded.layers)):
-            seen = ~hidden_keys(folded.masks, layer, chunk, folded.causal)[:, 0].expand_as(same)
+        for layer, visible in enumerate(visible_keys(model, folded, chunk)):
+            seen = visible.transpose(0, 1)
             units = slice(layer * folded.n_heads, (layer + 1) * folded.n_heads)
             for kind, total in zip(kinds, sums, strict=True):
                 even = (kind & seen).sum(-1) / seen.sum(-1)
@@ -147,9 +150,19 @@ def _habits(
     return dict(zip(HABITS, (mass - even) / (count - even), strict=True))
 
 
+def _through_ov(
+    model: Model, task: Task, heads: list[Node], toks: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """`own_logits`, if the outputs are the tokens and the model has OV circuits."""
+    try:
+        return own_logits(model, heads, toks) if list(task.outputs) == list(task.vocab) else None
+    except UnsupportedError:
+        return None
+
+
 def own_logits(model: Model, heads: list[Node], toks: Tensor) -> tuple[Tensor, Tensor]:
     """What a token does to its own logit through each head: alone, and at most in size."""
-    circuits, own, strongest = full_ov_circuits(model, toks), [], []
+    circuits, own, strongest = full_ov_circuits(model, Batch.of(toks)), [], []
     for head in heads:
         paths = [(head,), *((first, head) for first in heads if first.layer < head.layer)]
         factors = [circuits.factored(label_of(path)) for path in paths]
@@ -171,14 +184,14 @@ def _ablated(
     if not ablations:
         return []
     names = sorted({_z(head) for head, _ in ablations})
-    means, view = mean_activations(model, toks, names), view_for(model, toks, names)
-    metric, units = make_metric(model, toks, metric="kl"), torch.arange(model.cfg.n_heads)
+    means = mean_activations(model, Batch.of(toks), names)
+    view, units = view_for(model, toks.shape[1], names), torch.arange(model.cfg.n_heads)
     keys = [(head, tuple(queries.tolist())) for head, queries in ablations]
     changes, count = dict.fromkeys(keys, torch.zeros(())), torch.zeros(())
     with inspecting(model):
         for chunk in toks.split(rows_per_chunk(model, toks)):
             run, answers = (
-                Rerun(model, view, chunk, metric).record(names),
+                Rerun(model, view, chunk, Readout(None, None, ()), names),
                 task.answers(chunk.cpu()),
             )
             groups = F.pad(answers.valid, (0, 1), value=True).float()
@@ -186,7 +199,11 @@ def _ablated(
             for head, queries in changes:
                 where = torch.tensor(queries)[chunk.cpu()][..., None] & (units == head.unit)
                 after = run(
-                    {_z(head): overwrite(where[..., None].to(chunk.device), means[_z(head)])}
+                    {
+                        _z(head): overwrite(
+                            where[..., None].to(chunk.device), means[_z(head)].to(run.logits)
+                        )
+                    }
                 )
                 changes[head, queries] = (
                     changes[head, queries] + (_right(after, answers) - before) @ groups

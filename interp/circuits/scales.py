@@ -10,17 +10,23 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.circuits.folded import COPY_BELOW, Folded, fold
-from interp.circuits.step import runner
 from interp.circuits.trace import read_scales, scale_hooks
-from interp.models.records import record_of
-from interp.models.running import as_tokens, rows_per_chunk
+from interp.circuits.trust import runner
+from interp.models.inputs import as_batch
+from interp.models.records import on_task, record_of
+from interp.models.running import rows_per_chunk
 from interp.models.transformer import Model
 from interp.results import Labelled
+from interp.tasks.base import Task
+from interp.tasks.batch import Batch
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Scales(Labelled):
-    """`values[norm, batch, position]`, for each layer's attention norm and the final one."""
+    """`values[norm, batch, position]`, for each layer's attention norm and the final one.
+
+    Past the end of a shorter input, the values are NaN.
+    """
 
     source: str
     """The inputs that the scales were measured on."""
@@ -28,7 +34,8 @@ class Scales(Labelled):
     @property
     def typical(self) -> Float[Tensor, "norm sample"]:
         """Without position 0, which is unlike the others."""
-        return self.values[:, :, min(1, self.values.shape[2] - 1) :].flatten(1)
+        later = self.values[:, :, min(1, self.values.shape[2] - 1) :].flatten(1)
+        return later[:, ~later[0].isnan()]
 
     @cached_property
     def mean(self) -> Float[Tensor, " norm"]:
@@ -51,27 +58,33 @@ class Scales(Labelled):
         return dict(zip(map(str, self.axes["norm"]), self.mean.tolist(), strict=True))
 
 
-def norm_scales(model: Model, toks: Any = None) -> Scales:
-    """Each norm's scale on `toks`, or else on the model's task, or else on uniform tokens."""
-    return measure_scales(model, fold(model), toks)
+def norm_scales(model: Model, toks: Any = None, *, task: Task | str | None = None) -> Scales:
+    """Each norm's scale on `toks`, or else on samples of the task, or else on uniform tokens."""
+    with on_task(model, task):
+        batch, source = scale_inputs(model, toks)
+    return measure_scales(model, fold(model, batch.length), batch, source)
 
 
-def measure_scales(model: Model, folded: Folded, toks: Any) -> Scales:
-    source = "given"
-    if toks is None and (task := record_of(model).task) is not None:
-        toks, source = task.sample(1000, seed=42), f"seed-42 {task.name}"
-    elif toks is None:
-        large = sum(weight.numel() for weight in model.parameters()) > COPY_BELOW
-        length = min(model.cfg.n_ctx, 32 if large else 1024)
-        shape = (2 if large else min(1000, 50_000 // length), length)
-        generator = torch.Generator().manual_seed(42)
-        toks, source = torch.randint(len(folded.W_E), shape, generator=generator), "uniform random"
-    toks, names = as_tokens(model, toks), list(filter(None, scale_hooks(folded)))
-    run = runner(model, toks)
-    parts = [
-        torch.stack(read_scales(folded, run(chunk, names)[1], chunk.shape))[..., 0]
-        for chunk in toks.split(rows_per_chunk(model, toks))
-    ]
-    axes: dict[str, Any] = {"norm": [*(f"layer {i}" for i in range(len(folded.layers))), "final"]}
-    axes |= {"batch": range(len(toks)), "position": range(toks.shape[1])}
-    return Scales("Norm scale", torch.cat(parts, 1), axes, f"{len(toks):,} {source} sequences")
+def scale_inputs(model: Model, toks: Any) -> tuple[Batch, str]:
+    """The inputs to measure scales on, and where they are from."""
+    if toks is not None:
+        return as_batch(model, toks), "given"
+    if (task := record_of(model).task) is not None:
+        return as_batch(model, task.sample(1000, seed=42)), f"seed-42 {task.name}"
+    is_large = sum(weight.numel() for weight in model.parameters()) > COPY_BELOW
+    length = min(model.cfg.n_ctx, 32 if is_large else 1024)
+    shape = (2 if is_large else min(1000, 50_000 // length), length)
+    toks = torch.randint(len(model.embed.W_E), shape, generator=torch.Generator().manual_seed(42))
+    return as_batch(model, Batch.of(toks)), "uniform random"
+
+
+def measure_scales(model: Model, folded: Folded, batch: Batch, source: str) -> Scales:
+    names, run = list(filter(None, scale_hooks(folded))), runner(model, folded, batch)
+    norms = [*(f"layer {index}" for index in range(len(folded.layers))), "final"]
+    values = folded.W_E.new_full((len(norms), *batch.toks.shape), torch.nan)
+    for chunk in batch.chunks(lambda some: rows_per_chunk(model, some)):
+        scales = read_scales(folded, run(chunk.toks, names)[1], chunk.toks.shape)
+        values[:, chunk.rows, : chunk.length] = torch.stack(scales)[..., 0]
+    axes: dict[str, Any] = {"norm": norms, "batch": range(len(batch))}
+    axes["position"] = range(batch.length)
+    return Scales("Norm scale", values, axes, f"{len(batch):,} {source} sequences")

@@ -4,19 +4,20 @@ Mixing positions commutes with mixing features. So the direction being read is p
 a path first, and only those few columns are carried forward: nothing is decomposed in d_model.
 """
 
-import heapq
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.exactness import tolerance
+from interp.circuits.exactness import relative_error, require_agreement
 from interp.circuits.folded import Folded
-from interp.circuits.paths import HOOK, MLP, Node, Path, heads_of, in_order
-from interp.circuits.step import Runner
+from interp.circuits.paths import HOOK, MLP, Node, Path, heads_of
+from interp.circuits.trust import Runner
+from interp.models.hooks import has_users_hook, hooked_sites
 from interp.models.transformer import Model
 
 Direction = Float[Tensor, "d_model column"]
@@ -26,9 +27,9 @@ Stream = Float[Tensor, "batch pos d_model"]
 
 def nodes_of(model: Model, folded: Folded, below: int) -> list[Node]:
     """The heads and other sources in the layers under `below`."""
-    nodes = heads_of(folded, below)
+    nodes, points = heads_of(folded, below), model.hook_dict
     for index, layer in enumerate(folded.layers[:below]):
-        if model.hook_dict[f"blocks.{index}.attn.hook_z"]._forward_hooks:
+        if any(has_users_hook(points[f"blocks.{index}.attn.hook_{x}"]) for x in "vz"):
             nodes.append(Node(index, HOOK))
         if layer.has_mlp:
             nodes.append(Node(index, MLP))
@@ -37,7 +38,7 @@ def nodes_of(model: Model, folded: Folded, below: int) -> list[Node]:
 
 def scale_hooks(folded: Folded) -> list[str | None]:
     """The hook on each layer's attention norm and then on the final one, where there is one."""
-    readers = {f"blocks.{i}.ln1": layer.v for i, layer in enumerate(folded.layers)}
+    readers = {f"blocks.{i}.ln1": layer.q for i, layer in enumerate(folded.layers)}
     readers["ln_final"] = folded.unembed
     return [reader.norm and f"{name}.hook_scale" for name, reader in readers.items()]
 
@@ -62,10 +63,10 @@ class Trace:
         start = "blocks.0.hook_resid_pre" if layers else "hook_embed"
         names = [start, *filter(None, scale_hooks(folded)), *also]
         names += [f"blocks.{i}.attn.hook_{part}" for i in layers for part in ("pattern", "z")]
-        for node in self.nodes:
-            if not node.is_head:
-                part = "hook_mlp_out" if node.unit == MLP else "attn.hook_v"
-                names.append(f"blocks.{node.layer}.{part}")
+        names += [f"blocks.{x.layer}.hook_mlp_out" for x in self.nodes if x.unit == MLP]
+        is_hooked = bool(hooked_sites(model))
+        if is_hooked:
+            names += [f"blocks.{i}.hook_resid_pre" for i in layers]
         self.logits, self.cache = run(toks, names)
         self.scales = read_scales(folded, self.cache, toks.shape)
         self.patterns = [self.cache[f"blocks.{i}.attn.hook_pattern"].to(folded.W_E) for i in layers]
@@ -78,14 +79,22 @@ class Trace:
             if node.unit == MLP:
                 self.sources[node,] = self.cache[f"blocks.{node.layer}.hook_mlp_out"]
             elif node.unit == HOOK:
-                self.sources[node,] = self._cut_overwritten_heads(node.layer)
+                self.sources[node,] = self._cut_overwritten_heads(model, node.layer)
+        for layer in layers if is_hooked else ():
+            what = f"The paths through layer {layer}"
+            require_agreement(model, what, self._mix_of_values(layer), self.z[layer])
 
-    def _cut_overwritten_heads(self, layer: int) -> Stream:
-        """Where a hook replaced a head's output, paths through it end and a new one starts."""
-        z, v = self.z[layer], self.cache[f"blocks.{layer}.attn.hook_v"]
-        v = v.repeat_interleave(z.shape[2] // v.shape[2], dim=2)
-        own = torch.einsum("bhqk,bkhd->bqhd", self.patterns[layer], v)
-        cut = (own - z).abs().amax(-1, keepdim=True) > tolerance(z.dtype) / 8 * own.abs().max()
+    def _mix_of_values(self, layer: int) -> Float[Tensor, "batch pos head d_head"]:
+        """What a layer's heads give if nothing interferes between the stream and their z."""
+        v = self.folded.layers[layer].v
+        scaled = self.cache[f"blocks.{layer}.hook_resid_pre"] / self.scales[layer]
+        values = torch.einsum("bkm,hmd->bkhd", scaled, v.W) + v.b
+        return torch.einsum("bhqk,bkhd->bqhd", self.patterns[layer], values)
+
+    def _cut_overwritten_heads(self, model: Model, layer: int) -> Stream:
+        """Where a hook changed a head's output, paths through it end and a new one starts."""
+        z, own = self.z[layer], self._mix_of_values(layer)
+        cut = (own - z).abs().amax(-1, keepdim=True) > relative_error(model) / 8 * own.abs().max()
         self.patterns[layer] = self.patterns[layer] * ~cut.transpose(1, 2)
         self.z[layer] = z * ~cut
         return (z * cut).flatten(2) @ self.folded.layers[layer].W_O.flatten(0, 1)
@@ -110,7 +119,7 @@ class Trace:
         """The part of the stream before a layer that starts from a bias."""
         return (self._biases[0][below] @ direction).expand(*self.sources[()].shape[:2], -1)
 
-    def _pull_back(self, head: Node, direction: Direction) -> Direction:
+    def pull_back(self, head: Node, direction: Direction) -> Direction:
         layer = self.folded.layers[head.layer]
         return layer.v.W[head.unit] @ (layer.W_O[head.unit] @ direction)
 
@@ -149,7 +158,7 @@ class Trace:
                 # Only one path ends in a head of layer 0, so there is nothing to open there.
                 opened = [head for head in heads if layer and (head, *suffix) in suffixes]
                 for head in opened:
-                    inner = arriving(layer, self._pull_back(head, direction), (head, *suffix))
+                    inner = arriving(layer, self.pull_back(head, direction), (head, *suffix))
                     where, values = zip(*inner, strict=True)
                     yield [*itertools.chain(*where)], self._carry(head, torch.cat(values, 2))
                 if len(opened) < len(heads):
@@ -170,41 +179,19 @@ class Trace:
                 terms[slot].add_(value) if slot == rest else terms[slot].copy_(value)
         return terms
 
-    def strongest_paths(
-        self,
-        direction: Direction,
-        weigh: Callable[[Tensor], Tensor],
-        top_k: int,
-        max_length: int | None,
-    ) -> list[Path]:
-        """Best first: open the head whose paths weigh most together, until `top_k` are whole.
+    def ways_into(
+        self, suffix: Path, direction: Direction
+    ) -> tuple[list[Path], Float[Tensor, "start batch pos column"]]:
+        """Each source and head that can come before `suffix`, with the sum of all such paths.
 
-        `weigh` maps values [term, batch, pos, column] to one size for each term.
+        `direction` has been pulled back along the suffix.
         """
-        queue: list[tuple[float, bool, Path]] = []
-        directions: dict[Path, Tensor] = {(): direction}
-
-        def open_up(suffix: Path) -> None:
-            below = suffix[0].layer if suffix else len(self.folded.layers)
-            if suffix:
-                directions[suffix] = self._pull_back(suffix[0], directions[suffix[1:]])
-            sources = dict(self._sources_under(below))
-            parts = [(x @ directions[suffix])[:, :, None] for x in sources.values()]
-            parts += [self._head_totals(layer, directions[suffix]) for layer in range(below)]
-            values = torch.cat(parts, 2)
-            for head in suffix:
-                values = self._carry(head, values)
-            starts = [*sources, *((head,) for head in heads_of(self.folded, below))]
-            for start, size in zip(starts, weigh(values.movedim(2, 0)).tolist(), strict=True):
-                if max_length is None or len(start + suffix) <= max_length:
-                    heapq.heappush(queue, (-size, start not in sources, start + suffix))
-
-        open_up(())
-        whole: list[Path] = []
-        while queue and len(whole) < top_k:
-            _, is_open, path = heapq.heappop(queue)
-            if not is_open:
-                whole.append(path)
-            elif len(directions) < 20 * top_k:
-                open_up(path)
-        return in_order(whole)
+        below = suffix[0].layer if suffix else len(self.folded.layers)
+        sources = dict(self._sources_under(below))
+        parts = [(stream @ direction)[:, :, None] for stream in sources.values()]
+        parts += [self._head_totals(layer, direction) for layer in range(below)]
+        values = torch.cat(parts, 2)
+        for head in suffix:
+            values = self._carry(head, values)
+        starts = [*sources, *((head,) for head in heads_of(self.folded, below))]
+        return starts, rearrange(values, "batch pos start column -> start batch pos column")

@@ -1,8 +1,7 @@
-"""The shape of a Transformer, in HookedTransformer's terms and weight layout."""
+"""Everything that decides what a Transformer computes, in HookedTransformer's terms."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from typing import Any
 
 from torch import Tensor
@@ -12,15 +11,26 @@ from interp.errors import CheckpointError, InputError, require_count, unknown
 CHOICES: dict[str, tuple[Any, ...]] = {
     "normalization_type": ("LN", "LNPre", "RMS", "RMSPre", None),
     "attention_dir": ("causal", "bidirectional"),
-    "positional_embedding_type": ("standard", "rotary"),
-    "act_fn": ("relu", "gelu", "gelu_new", "silu", None),
+    "positional_embedding_type": ("standard", "rotary", "shortformer", "alibi"),
+    "act_fn": (
+        *("relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
+        *("silu", "solu", "solu_ln", "xielu", None),
+    ),
 }
 MAX_LAYERS, MAX_CONTEXT = 256, 16_384
+OFF = -1.0
+"""How TransformerLens says that a scale or a cap is not set."""
+
+Number = int | float
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """Fields mean what they mean in `HookedTransformerConfig`. No `d_mlp` means no MLPs."""
+    """Fields and defaults are `HookedTransformerConfig`'s. No `d_mlp` means no MLPs.
+
+    Checkpoints leave out the fields that are at their defaults, so a default must never change.
+    """
 
     n_layers: int
     n_heads: int
@@ -29,17 +39,58 @@ class Architecture:
     d_vocab: int
     d_vocab_out: int
     n_ctx: int
+    n_key_value_heads: int | None = None
+
     d_mlp: int | None = None
     act_fn: str | None = None
+    gated_mlp: bool = False
+    parallel_attn_mlp: bool = False
+
     normalization_type: str | None = "LN"
+    final_rms: bool = False
+    post_embedding_ln: bool = False
+    eps: Number = 1e-5
+
     attention_dir: str = "causal"
+    use_local_attn: bool = False
+    window_size: int | None = None
+    attn_types: Sequence[str] | None = None
+    use_attn_scale: bool = True
+    attn_scale: Number = OFF
+    scale_attn_by_inverse_layer_idx: bool = False
+    attn_scores_soft_cap: Number = OFF
+    output_logits_soft_cap: Number = OFF
+
     positional_embedding_type: str = "standard"
     rotary_dim: int | None = None
-    rotary_base: int = 10_000
+    rotary_base: Number = 10_000
     rotary_adjacent_pairs: bool = False
-    eps: float = 1e-5
+
+    rare: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `config_fields.RARE` that are set. Only TransformerLens 3 builds those."""
 
     def __post_init__(self) -> None:
+        self._check_sizes()
+        self._check_types()
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise unknown(name, getattr(self, name), choices)
+        if self.d_mlp and not self.act_fn:
+            raise InputError("A model with MLPs needs act_fn, such as relu or gelu.")
+        if not 0 <= self.eps < 1:
+            raise InputError(f"eps must be from 0 to 1, got {self.eps}.")
+        if self.attn_scale != OFF and not self.attn_scale > 0:
+            raise InputError(f"attn_scale must be above 0, got {self.attn_scale}.")
+        if self.use_local_attn:
+            require_count("window_size", self.window_size)
+            kinds = list(self.attn_types or ())[: self.n_layers]
+            if len(kinds) < self.n_layers or not {*kinds} <= {"global", "local"}:
+                raise InputError(
+                    f"attn_types must be 'global' or 'local' for each of {self.n_layers} layers, "
+                    f"got {self.attn_types!r}."
+                )
+
+    def _check_sizes(self) -> None:
         for name in ("n_heads", "d_model", "d_head", "d_vocab", "d_vocab_out", "n_ctx"):
             require_count(name, getattr(self, name))
         require_count("n_layers", self.n_layers, least=0)
@@ -48,77 +99,89 @@ class Architecture:
                 f"{self.n_layers} layers and {self.n_ctx} positions are past the limits of "
                 f"{MAX_LAYERS} and {MAX_CONTEXT}."
             )
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise unknown(name, getattr(self, name), choices)
-        if self.d_mlp and not self.act_fn:
-            raise InputError("A model with MLPs needs act_fn: relu, gelu, gelu_new or silu.")
-        if not 0 <= self.eps < 1:
-            raise InputError(f"eps must be from 0 to 1, got {self.eps}.")
+        if self.n_key_value_heads is not None:
+            require_count("n_key_value_heads", self.n_key_value_heads)
+            if self.n_heads % self.n_key_value_heads:
+                raise InputError(
+                    f"{self.n_heads} heads cannot share {self.n_key_value_heads} key heads evenly."
+                )
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The name and shape of every weight."""
-        width, heads, d_head = self.d_model, self.n_heads, self.d_head
-        norm = {"LN": "wb", "RMS": "w"}.get(self.normalization_type or "", "")
-        block: dict[str, tuple[int, ...]] = {f"ln1.{part}": (width,) for part in norm}
-        for side in "QKV":
-            block |= {f"attn.W_{side}": (heads, width, d_head), f"attn.b_{side}": (heads, d_head)}
-        block |= {"attn.W_O": (heads, d_head, width), "attn.b_O": (width,)}
-        if self.d_mlp:
-            block |= {f"ln2.{part}": (width,) for part in norm}
-            block |= {"mlp.W_in": (width, self.d_mlp), "mlp.b_in": (self.d_mlp,)}
-            block |= {"mlp.W_out": (self.d_mlp, width), "mlp.b_out": (width,)}
-        shapes: dict[str, tuple[int, ...]] = {"embed.W_E": (self.d_vocab, width)}
-        if self.positional_embedding_type == "standard":
+    def _check_types(self) -> None:
+        """Text such as "false" would otherwise count as true."""
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.type is bool and not isinstance(value, bool):
+                raise InputError(f"{each.name} must be True or False, got {value!r}.")
+            if each.type is Number and not isinstance(value, Number):
+                raise InputError(f"{each.name} must be a number, got {value!r}.")
+
+    def attention_scale(self, layer: int) -> float:
+        """What a layer divides its query-key products by."""
+        scale = self.d_head**0.5 if self.attn_scale == OFF else self.attn_scale
+        if not self.use_attn_scale:
+            scale = 1.0
+        return float(scale * (layer + 1) if self.scale_attn_by_inverse_layer_idx else scale)
+
+    def window(self, layer: int) -> int | None:
+        """How many positions a layer's query sees, its own included; or None for all of them."""
+        if self.use_local_attn and self.attn_types and self.attention_dir == "causal":
+            return self.window_size if self.attn_types[layer] == "local" else None
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that are not at their defaults."""
+        values = asdict(self)
+        for each in fields(self):
+            default = each.default if each.default_factory is MISSING else each.default_factory()
+            if values[each.name] == default:
+                del values[each.name]
+        return values
+
+    def shapes(self) -> Shapes:
+        """The name and shape of every weight, for an architecture with nothing `rare`."""
+        width = self.d_model
+        norm = self.normalization_type
+        shapes: Shapes = {"embed.W_E": (self.d_vocab, width)}
+        if self.post_embedding_ln:
+            shapes |= _norm_shapes("embed.ln", "LN", width)
+        if self.positional_embedding_type != "rotary":  # ALiBi has the weight, and never reads it.
             shapes["pos_embed.W_pos"] = (self.n_ctx, width)
+        block = _norm_shapes("ln1", norm, width) | self._attention_shapes() | self._mlp_shapes()
         for layer in range(self.n_layers):
             shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
-        shapes |= {f"ln_final.{part}": (width,) for part in norm}
-        return shapes | {
-            "unembed.W_U": (width, self.d_vocab_out),
-            "unembed.b_U": (self.d_vocab_out,),
-        }
+        shapes |= _norm_shapes(
+            "ln_final", "RMS" if self.final_rms and norm == "LN" else norm, width
+        )
+        shapes["unembed.W_U"] = (width, self.d_vocab_out)
+        shapes["unembed.b_U"] = (self.d_vocab_out,)
+        return shapes
 
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], **given: Any) -> "Architecture":
-        """Read the shapes. `given` supplies what they cannot tell."""
-        for key, ndim in (("embed.W_E", 2), ("blocks.0.attn.W_Q", 3), ("unembed.W_U", 2)):
-            if key not in state or state[key].ndim != ndim:
-                raise CheckpointError(
-                    f"it is not a HookedTransformer state dict: expected a weight {key!r} with "
-                    f"{ndim} axes, and found the keys {list(state)[:4]}"
-                )
-        for name in given:
-            if name not in cls.__dataclass_fields__:
-                raise unknown("architecture argument", name, cls.__dataclass_fields__)
-        n_heads, d_model, d_head = state["blocks.0.attn.W_Q"].shape
-        read: dict[str, Any] = {
-            "n_layers": sum(bool(re.fullmatch(r"blocks\.\d+\.attn\.W_Q", key)) for key in state),
-            "n_heads": n_heads,
-            "d_model": d_model,
-            "d_head": d_head,
-            "d_vocab": len(state["embed.W_E"]),
-            "d_vocab_out": state["unembed.W_U"].shape[1],
-        }
-        untold = {}
-        if "blocks.0.mlp.W_in" in state:
-            read["d_mlp"] = state["blocks.0.mlp.W_in"].shape[-1]
-            untold["act_fn"] = "relu, gelu, gelu_new or silu"
-        if "ln_final.w" in state:
-            read["normalization_type"] = "LN" if "ln_final.b" in state else "RMS"
-        else:
-            untold["normalization_type"] = "LNPre if LayerNorm was folded, RMSPre, or None"
-        if "pos_embed.W_pos" in state:
-            read["n_ctx"] = len(state["pos_embed.W_pos"])
-        elif "blocks.0.attn.rotary_sin" in state:
-            read["n_ctx"], read["rotary_dim"] = state["blocks.0.attn.rotary_sin"].shape
-            read["positional_embedding_type"] = "rotary"
-            untold |= {"rotary_base": "often 10000", "rotary_adjacent_pairs": "True or False"}
-        else:
-            raise CheckpointError("it has neither learned nor rotary positions")
-        if missing := [f"{name} ({hint})" for name, hint in untold.items() if name not in given]:
-            raise CheckpointError(f"its shapes do not tell {' or '.join(missing)}; pass that too")
-        return cls(**read | given)
+    def _attention_shapes(self) -> Shapes:
+        key_heads = self.n_key_value_heads or self.n_heads
+        shapes: Shapes = {}
+        for side, heads in (("Q", self.n_heads), ("K", key_heads), ("V", key_heads)):
+            shapes[f"attn.W_{side}"] = (heads, self.d_model, self.d_head)
+            shapes[f"attn.b_{side}"] = (heads, self.d_head)
+        shapes["attn.W_O"] = (self.n_heads, self.d_head, self.d_model)
+        shapes["attn.b_O"] = (self.d_model,)
+        return shapes
+
+    def _mlp_shapes(self) -> Shapes:
+        if not self.d_mlp:
+            return {}
+        shapes = _norm_shapes("ln2", self.normalization_type, self.d_model)
+        shapes |= {"mlp.W_in": (self.d_model, self.d_mlp), "mlp.b_in": (self.d_mlp,)}
+        shapes |= {"mlp.W_out": (self.d_mlp, self.d_model), "mlp.b_out": (self.d_model,)}
+        if self.gated_mlp:
+            shapes["mlp.W_gate"] = (self.d_model, self.d_mlp)
+        if self.act_fn == "solu_ln" and self.normalization_type == "LN":
+            shapes |= _norm_shapes("mlp.ln", "LN", self.d_mlp)
+        return shapes
+
+
+def _norm_shapes(name: str, kind: str | None, width: int) -> Shapes:
+    parts = {"LN": ("w", "b"), "RMS": ("w",)}.get(kind or "", ())
+    return {f"{name}.{part}": (width,) for part in parts}
 
 
 def require_weights(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:

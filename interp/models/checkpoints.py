@@ -14,17 +14,14 @@ from torch import Tensor
 from interp.errors import CheckpointError, InputError
 from interp.files import PathLike, write_atomically
 from interp.models.architecture import Architecture, require_weights
-from interp.models.masks import Mask
+from interp.models.building import build_transformer, weight_shapes
+from interp.models.exporting import export_transformer
+from interp.models.hooks import has_own_modules, hooked_sites
+from interp.models.masks import Mask, attach_masks, masks_of
 from interp.models.pair_model import PairConfig, PairModel
 from interp.models.records import Record, record_of, require_model
-from interp.models.running import hooked_sites, same_predictions
-from interp.models.transformer import (
-    Model,
-    attach_masks,
-    build_transformer,
-    export_transformer,
-    masks_of,
-)
+from interp.models.running import same_predictions
+from interp.models.transformer import Model
 from interp.tasks import get_task
 
 FORMAT_VERSION = 1
@@ -36,18 +33,20 @@ Weights = dict[str, Tensor]
 def describe(model: Model) -> tuple[Header, Weights]:
     """Everything that a checkpoint holds."""
     record = record_of(model)
-    config: PairConfig | Architecture
     if isinstance(model, PairModel):
-        config, weights = model.cfg, dict(model.named_parameters())
+        settings, weights = asdict(model.cfg), dict(model.named_parameters())
     else:
-        config, weights = export_transformer(model)
+        architecture, weights = export_transformer(model)
+        settings = architecture.settings()
     header = {
         "kind": "pair" if isinstance(model, PairModel) else "transformer",
-        "architecture": asdict(config),
+        "architecture": settings,
         "masks": [asdict(mask) for mask in masks_of(model)],
         "task": record.task and record.task.settings(),
         "training": dict(record.training),
     }
+    if record.assumed:
+        header["assumed"] = dict(record.assumed)
     return header, {name: weight.detach().cpu() for name, weight in weights.items()}
 
 
@@ -64,24 +63,27 @@ def rebuild(header: Header, weights: Mapping[str, Tensor]) -> Model:
             weight.data = weights[name].to(weights["w"].dtype, copy=True)
     elif header["kind"] == "transformer":
         architecture = Architecture(**header["architecture"])
-        require_weights(weights, architecture.shapes())
+        require_weights(weights, weight_shapes(architecture))
         model = build_transformer(architecture, weights)
         attach_masks(model, [Mask(**mask) for mask in header.get("masks", ())])
     else:
         raise CheckpointError(f"it holds an unknown kind of model, {header['kind']!r}")
     task = get_task(**header["task"]) if header.get("task") else None
-    model.interp_record = Record(task, dict(header.get("training", {})))
+    model.interp_record = Record(
+        task, dict(header.get("training", {})), dict(header.get("assumed", {}))
+    )
     return model
 
 
 def describe_whole(model: Model) -> tuple[Header, Weights]:
     """As `describe`, but refuses a model that `rebuild` would not make the same."""
+    if has_own_modules(model):
+        raise CheckpointError("it has modules of your own, whose code a file cannot hold.")
     header, weights = describe(model)
     copy = rebuild(header, weights)
     if not isinstance(model, PairModel) and not same_predictions(model, copy):
         raise CheckpointError(
-            "it has a feature that the format does not record, "
-            "such as gated MLPs, soft caps or its own attention scale."
+            "it has a feature that the format does not record: a copy gives other probabilities."
         )
     return header, weights
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 from torch import Tensor
 
 from interp.errors import InputError
 from interp.limits import require_memory
-from interp.models.records import task_for
-from interp.models.running import as_tokens
-from interp.models.scoring import run_task, score
+from interp.models.inputs import as_batch
+from interp.models.records import on_task, task_for
+from interp.models.scoring import Scores, run_task, score
 from interp.models.transformer import Model
 from interp.results import Labelled, Result, find_label
 from interp.tasks.base import Dataset, Task
+from interp.tasks.batch import Batch
 from interp.tasks.search.oracle import solve
 from interp.tasks.search.task import SearchTask
 
@@ -71,9 +72,23 @@ class Evaluation(Result):
         return {"answers right": self.accuracy, "inputs right throughout": self.sequence_accuracy}
 
 
-def task_inputs(model: Model, task: Task, inputs: Any) -> Int[Tensor, "batch pos"]:
-    """A user's inputs, read by the task and known to fit the model."""
-    return as_tokens(model, task.dataset(inputs)).cpu()
+def task_inputs(model: Model, task: Task, inputs: Any) -> Batch:
+    """A user's inputs of any lengths, read by the task and known to fit the model. On the CPU."""
+    with on_task(model, task):
+        batch = as_batch(
+            model, task.dataset(inputs) if isinstance(task, SearchTask) else inputs
+        ).to("cpu")
+    for chunk in batch.chunks():
+        task.check(chunk.toks)
+    return batch
+
+
+def _score_each(model: Model, task: Task, batch: Batch) -> Scores:
+    parts = []
+    for chunk in batch.chunks():
+        scores = score(model, task, chunk.toks)
+        parts.append(scores._replace(rows=torch.arange(len(batch))[chunk.rows][scores.rows]))
+    return Scores(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def evaluate(
@@ -95,8 +110,10 @@ def evaluate(
     `size` random graphs.
     """
     task = task_for(model, task)
-    toks = task.sample(size, seed).toks if data is None else task_inputs(model, task, data)
-    scores = score(model, task, toks)
+    batch = (
+        Batch.of(task.sample(size, seed).toks) if data is None else task_inputs(model, task, data)
+    )
+    toks, scores = batch.toks, _score_each(model, task, batch)
     if not len(scores.rows):
         raise InputError(f"No position of these inputs counts in {task.name}.")
     by, keys = "position", scores.positions
@@ -132,14 +149,23 @@ class Predictions(Labelled):
 def predictions(model: Model, inputs: Any, task: Task | str | None = None) -> Predictions:
     """The model's probabilities beside the right answers."""
     task = task_for(model, task)
-    toks = task_inputs(model, task, inputs)
-    counted = int(task.counts(toks).any(0).sum())
-    require_memory("The predictions", 14 * len(toks) * counted * len(task.outputs), "Pass fewer.")
-    answers, logits = run_task(model, task, toks)
-    positions, column = answers.positions.unique(return_inverse=True)
-    values = logits.new_full((len(toks), counted, len(task.outputs)), torch.nan)
-    valid = torch.zeros_like(values, dtype=torch.bool)
-    values[answers.rows, column], valid[answers.rows, column] = logits.softmax(-1), answers.valid
-    axes: dict[str, Any] = {"batch": range(len(toks)), "position": positions.tolist()}
+    batch = task_inputs(model, task, inputs)
+    scored = torch.zeros_like(batch.toks, dtype=torch.bool)
+    for chunk in batch.chunks():
+        scored[chunk.rows, : chunk.length] = task.scored(chunk.toks)
+    positions = scored.any(0).nonzero()[:, 0]
+    shape = torch.Size((len(batch), len(positions), len(task.outputs)))
+    require_memory("The predictions", 14 * shape.numel(), "Pass fewer.")
+    values = torch.full(shape, torch.nan, dtype=next(model.parameters()).dtype)
+    valid = torch.zeros(shape, dtype=torch.bool)
+    for chunk in batch.chunks():
+        answers, logits = run_task(model, task, chunk.toks)
+        rows = torch.arange(len(batch))[chunk.rows][answers.rows]
+        columns = torch.searchsorted(positions, answers.positions.contiguous())
+        values[rows, columns], valid[rows, columns] = logits.softmax(-1).to(values), answers.valid
+    axes: dict[str, Any] = {"batch": range(len(batch)), "position": positions.tolist()}
     axes["output"] = task.outputs
-    return Predictions("Probability", values, axes, valid, Dataset(task, toks).str_toks)
+    words = Dataset(task, batch.toks).str_toks
+    for row, length in zip(words, batch.lengths.tolist(), strict=True):
+        del row[length:]
+    return Predictions("Probability", values, axes, valid, words)

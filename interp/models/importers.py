@@ -1,42 +1,18 @@
-"""Other people's files, turned into a checkpoint's header and weights."""
+"""Pair models in the JSON layout of their paper, turned into a checkpoint's header and weights."""
 
 import json
-import pickle
 import re
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from interp.errors import CheckpointError
-from interp.models.architecture import Architecture
 from interp.models.checkpoints import Header, Weights
 from interp.models.pair_start import NEAR_OFFSETS
 
-_BUFFERS = (".mask", ".IGNORE", ".rotary_sin", ".rotary_cos")
 _JOINS = {None: "sum", "newton": "or", "prop": "propagator"}
 _IMPLEMENTED = {"kind": "pairn", "J": 1, "t0": 0.99, "t0s": None, "learn_t0": False, "rowcap": True}
 _READ = {"emb", "D", "r", "layers", "loop", "nopos", "tri", "pheads", "iters_trained"}
-
-
-def read_state_dict(path: Path, **architecture: Any) -> tuple[Header, Weights]:
-    """A HookedTransformer state dict. Only tensors are unpickled."""
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise CheckpointError(
-            "it is damaged, or holds Python objects, which are never unpickled; save "
-            "model.state_dict() instead"
-        ) from error
-    except (RuntimeError, EOFError, OSError) as error:
-        raise CheckpointError("it is truncated or not a PyTorch file") from error
-    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
-        raise CheckpointError("it is not a state dict: expected names mapped to tensors")
-    shape = Architecture.from_state_dict(state, **architecture)
-    weights = {name: weight for name, weight in state.items() if not name.endswith(_BUFFERS)}
-    return {"kind": "transformer", "architecture": asdict(shape)}, weights
 
 
 def read_paper_export(path: Path) -> tuple[Header, Weights]:

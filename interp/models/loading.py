@@ -8,11 +8,15 @@ import torch
 
 from interp.errors import CheckpointError, InputError, InterpError, TooLargeError, unknown
 from interp.files import PathLike
-from interp.models.checkpoints import read_tensors, rebuild
-from interp.models.importers import read_paper_export, read_state_dict
+from interp.models.architecture import Architecture
+from interp.models.building import can_fold, fold_and_centre
+from interp.models.checkpoints import Header, Weights, read_tensors, rebuild
+from interp.models.importers import read_paper_export
 from interp.models.records import record_of, task_for
 from interp.models.running import same_predictions
-from interp.models.transformer import Model, fold_and_centre, is_transformer
+from interp.models.scoring import score
+from interp.models.state_dicts import STATES_DEFAULTS, Config, read_config, read_state_dict
+from interp.models.transformer import Model
 from interp.tasks.base import Task
 
 _PACKAGE = Path(__file__).parent.parent
@@ -20,6 +24,8 @@ SHIPPED = next(p for p in (_PACKAGE / "checkpoints", _PACKAGE.parent / "checkpoi
 """Inside the package in a wheel, and beside it in a clone."""
 
 MAX_FILE_BYTES = {".safetensors": 4e9, ".pt": 4e9, ".pth": 4e9, ".json": 1e8}
+LEAST_ACCURACY = 0.95
+"""What a state dict with no config must score on its task, for the defaults to be believed."""
 
 
 def shipped_models() -> list[str]:
@@ -41,20 +47,44 @@ def load_model(
     source: PathLike,
     *,
     task: Task | str | None = None,
+    config: Any = None,
     device: str | torch.device = "cpu",
     fold: bool = True,
-    **architecture: Any,
+    **fields: Any,
 ) -> Model:
     """Load a shipped model, a checkpoint, a HookedTransformer state dict or a paper's export.
 
     >>> load_model("first-unique").cfg.n_heads
     3
 
-    `task` is recorded on the model, for files that name none. Transformers come back folded and
-    centred unless `fold` is off. For a state dict, `architecture` gives what shapes cannot tell,
-    such as `act_fn="gelu"` or `attention_dir="bidirectional"` (the default is causal).
+    Args:
+        source: A shipped model's name, or a `.safetensors`, `.pt`, `.pth` or `.json` file.
+        task: Recorded on the model, for files that name none.
+        config: For a state dict, its `HookedTransformerConfig`, or a dict or JSON file of its
+            fields. This, or any of `fields`, states that the fields left unnamed are
+            TransformerLens's defaults, so `config={}` states them all. With neither, the file is
+            refused unless it scores at least 95% on `task`.
+        device: Where the model is put.
+        fold: Whether a Transformer comes back with its norms folded and its weights centred.
+        **fields: Fields of the config, such as `attention_dir="bidirectional"`.
     """
-    name = str(source)
+    path = _find(str(source))
+    is_state_dict = path.suffix.lower() in (".pt", ".pth")
+    is_stated = config is not None or bool(fields)
+    if is_stated and not is_state_dict:
+        names = ", ".join(fields) or "config"
+        raise InputError(f"{path} records its architecture, so {names} cannot be set.")
+    header, weights, model = _read(path, read_config(config, fields) if is_stated else None)
+    if task is not None:
+        model.interp_record = replace(record_of(model), task=task_for(model, task))
+    if is_state_dict and not is_stated:
+        _require_defaults_to_fit(path, model)
+    if fold and header["kind"] == "transformer":
+        model = _folded(model, header, weights)
+    return model if str(device) == "cpu" else model.to(choose_device(device))
+
+
+def _find(name: str) -> Path:
     path = SHIPPED / f"{name}.safetensors" if name in shipped_models() else Path(name).expanduser()
     suffix = path.suffix.lower()
     if not path.is_file():
@@ -65,24 +95,52 @@ def load_model(
         raise CheckpointError(f"Cannot load {path}: expected one of {', '.join(MAX_FILE_BYTES)}.")
     if path.stat().st_size > MAX_FILE_BYTES[suffix]:
         raise TooLargeError(f"{path} is past the limit of {MAX_FILE_BYTES[suffix] / 1e6:,.0f} MB.")
-    if architecture and suffix in (".safetensors", ".json"):
-        raise InputError(f"{path} records its architecture, so {list(architecture)} cannot be set.")
+    return path
+
+
+def _read(path: Path, stated: Config | None) -> tuple[Header, Weights, Model]:
     try:
-        read = {".safetensors": read_tensors, ".json": read_paper_export}.get(suffix)
-        contents = read(path) if read else read_state_dict(path, **architecture)
-        model = rebuild(*contents)
+        if path.suffix.lower() == ".safetensors":
+            header, weights = read_tensors(path)
+        elif path.suffix.lower() == ".json":
+            header, weights = read_paper_export(path)
+        else:
+            header, weights = read_state_dict(path, stated)
+        return header, weights, rebuild(header, weights)
     except InterpError as error:
         raise CheckpointError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
     except Exception as error:  # A damaged file can hold anything where a field should be.
         fault = f"{type(error).__name__}: {error}"
         raise CheckpointError(f"Cannot load {path}: it is damaged or foreign ({fault}).") from error
-    if fold and is_transformer(model):
-        # TransformerLens 3.9 folds a square W_in along the wrong axis, so the result is checked.
-        fold_and_centre(folded := rebuild(*contents))
-        model = folded if same_predictions(model, folded) else model
-    if task is not None:
-        model.interp_record = replace(record_of(model), task=task_for(model, task))
-    return model if str(device) == "cpu" else model.to(choose_device(device))
+
+
+def _require_defaults_to_fit(path: Path, model: Model) -> None:
+    """With no word from the user, only a high score on the task speaks for the defaults."""
+    record = record_of(model)
+    evidence = ""
+    if record.task is not None:
+        right = score(model, record.task, record.task.sample(1000, seed=42).toks).right
+        if (accuracy := float(right.double().mean())) >= LEAST_ACCURACY:
+            return
+        evidence = (
+            f" With the defaults it scores {accuracy:.1%} on {record.task.name}, short of the "
+            f"{LEAST_ACCURACY:.0%} that would speak for them."
+        )
+    raise CheckpointError(
+        f"Cannot load {path}: a state dict does not record {', '.join(record.assumed)}.{evidence} "
+        "Pass its config as config= (--config on the command line), or the fields that differ as "
+        f"keywords (--shape). {STATES_DEFAULTS}."
+    )
+
+
+def _folded(model: Model, header: Header, weights: Weights) -> Model:
+    """A folded copy, or the model itself if folding would change its probabilities."""
+    if not can_fold(Architecture(**header["architecture"]), weights["embed.W_E"].dtype):
+        return model
+    fold_and_centre(folded := rebuild(header, weights))
+    folded.interp_record = record_of(model)
+    # TransformerLens 3.9 folds a square W_in along the wrong axis, so the result is checked.
+    return folded if same_predictions(model, folded) else model
 
 
 def load_snapshots(source: PathLike, **options: Any) -> dict[int, Model]:

@@ -17,6 +17,8 @@ from interp.tasks.search.task import SearchTask
 class Record:
     task: Task | None = None
     training: Mapping[str, Any] = field(default_factory=dict)
+    assumed: Mapping[str, Any] = field(default_factory=dict)
+    """For a state dict that came with no config: the fields that were taken to be the defaults."""
 
 
 def record_of(model: Model) -> Record:
@@ -64,8 +66,11 @@ def on_task(model: Model, task: Task | str | None) -> Iterator[Task | None]:
     if task is None and not isinstance(model, PairModel):
         yield own.task
         return
+    had_record = "interp_record" in vars(model)
     model.interp_record = replace(own, task=task_for(model, task))
     try:
         yield model.interp_record.task
     finally:
         model.interp_record = own
+        if not had_record:
+            del model.interp_record

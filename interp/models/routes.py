@@ -9,9 +9,10 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError
+from interp.models.inputs import as_tokens
 from interp.models.pair_model import PairModel
 from interp.models.records import record_of, require_model
-from interp.models.running import as_tokens, run_cached
+from interp.models.running import run_cached
 from interp.models.transformer import Model
 from interp.results import Labelled, Result
 from interp.tasks.search.layout import size_of

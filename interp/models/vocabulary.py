@@ -11,6 +11,7 @@ from interp.models.pair_model import PairModel
 from interp.models.records import record_of
 from interp.models.transformer import Model
 from interp.results import find_label
+from interp.tasks.batch import Batch
 from interp.tasks.search.layout import size_of
 
 
@@ -27,8 +28,9 @@ class Vocabulary(Sequence[str]):
         else:
             self.size = model.unembed.W_U.shape[1] if outputs else len(model.embed.W_E)
 
-    def words_of(self, toks: Tensor) -> list[list[str]]:
-        return [[self[token] for token in row] for row in toks.tolist()]
+    def words_of(self, batch: Batch) -> list[list[str]]:
+        """The text of each token of each input."""
+        return [[self[token] for token in toks.tolist()] for toks in batch]
 
     def __len__(self) -> int:
         return self.size
@@ -55,7 +57,10 @@ class Vocabulary(Sequence[str]):
                 raise InputError(f"Expected one token, but {tokens!r} is {len(pieces)}.")
             return torch.tensor(pieces[0])
         if isinstance(tokens, list | tuple) and tokens:
-            return torch.stack([self.ids(token) for token in tokens])
+            rows = [self.ids(token) for token in tokens]
+            if len({row.shape for row in rows}) > 1:
+                raise InputError("Expected one token for each input, or for each of its positions.")
+            return torch.stack(rows)
         ids = torch.as_tensor(tokens)
         if ids.is_floating_point() or ids.min() < 0 or ids.max() >= self.size:
             raise InputError(f"Expected token ids from 0 to {self.size - 1}, got {tokens}.")

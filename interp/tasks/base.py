@@ -74,6 +74,15 @@ class Task(ABC):
         """Which positions are scored."""
         return torch.ones_like(toks, dtype=torch.bool)
 
+    def scored(self, toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+        """Where there is an answer, whether a subclass says so in `counts` or in `answers`."""
+        if type(self).answers is Task.answers or type(self).counts is not Task.counts:
+            return self.counts(toks)
+        rows, positions, _ = self.answers(toks)
+        scored = torch.zeros_like(toks, dtype=torch.bool)
+        scored[rows, positions] = True
+        return scored
+
     def answers(self, toks: Int[Tensor, "batch pos"]) -> Answers:
         """All right answers. Override this where a position can have more than one."""
         return self._labelled(toks, 0)
@@ -219,7 +228,7 @@ def to_tokens(inputs: Any, encode: Any) -> Int[Tensor, "batch pos"]:
         if not (isinstance(inputs, str) or hasattr(inputs, "tokens")):
             raise InputError(f"Expected tokens, text or a dataset, got {type(inputs).__name__}.")
         toks = encode(inputs)
-    elif all(isinstance(item, int | float | np.number) for item in inputs):
+    elif all(map(is_number, inputs)):
         toks = torch.tensor(inputs)
     else:
         rows = [to_tokens(item, encode) for item in inputs]
@@ -233,6 +242,10 @@ def to_tokens(inputs: Any, encode: Any) -> Int[Tensor, "batch pos"]:
     if toks.ndim not in (1, 2):
         raise InputError(f"Tokens must have shape [batch, pos] or [pos], got {list(toks.shape)}.")
     return torch.atleast_2d(toks.long())
+
+
+def is_number(item: Any) -> bool:
+    return isinstance(item, int | float | np.number) or getattr(item, "ndim", None) == 0
 
 
 def require_in_range(toks: Int[Tensor, "batch pos"], vocab_size: int) -> None:

@@ -8,9 +8,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.limits import chunk_rows
+from interp.models.hooks import Edit, editing
 from interp.models.pair_model import PairConfig, PairModel
 from interp.models.pair_start import find_slots
-from interp.models.running import Edit, answer_logits, device_of, editing
+from interp.models.running import answer_logits, device_of
 from interp.models.scoring import answer_loss, score
 from interp.models.transformer import Model
 from interp.tasks.search.layout import PAD, length_at, size_of

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from interp.errors import InputError, require_count
 from interp.models.architecture import Architecture
-from interp.models.masks import Mask
+from interp.models.building import build_transformer
+from interp.models.masks import Mask, attach_masks
 from interp.models.running import answer_logits, device_of
 from interp.models.scoring import answer_loss, score
-from interp.models.transformer import Model, attach_masks, build_transformer
+from interp.models.transformer import Model
 from interp.tasks.base import Task
 
 

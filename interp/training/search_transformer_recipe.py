@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from interp.models.hooks import editing
 from interp.models.masks import Mask
-from interp.models.running import answer_logits, device_of, editing
+from interp.models.running import answer_logits, device_of
 from interp.models.scoring import answer_loss
 from interp.models.transformer import Model
 from interp.tasks.search.layout import PAD, size_of

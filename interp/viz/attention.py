@@ -4,16 +4,15 @@ import uuid
 from importlib.resources import files
 from typing import Any
 
-from jaxtyping import Int
 from markupsafe import Markup
-from torch import Tensor
 
-from interp.circuits.attention import attention_patterns
+from interp.circuits.attention import Patterns, attention_patterns
 from interp.errors import TooLargeError
+from interp.models.inputs import as_batch
 from interp.models.records import on_task
-from interp.models.running import as_tokens
-from interp.models.transformer import Model
+from interp.models.transformer import Model, is_transformer
 from interp.tasks.base import Dataset, Task
+from interp.tasks.batch import Batch
 from interp.viz.pages import TEMPLATES
 
 MOST_WEIGHTS = 1_000_000
@@ -32,23 +31,23 @@ class AttentionView:
 def show_attention(model: Model, inputs: Any, task: Task | str | None = None) -> AttentionView:
     """Every head's attention, plain or info-weighted. With a task, the answers are highlighted."""
     with on_task(model, task) as chosen:
-        return _view(model, as_tokens(model, inputs), chosen)
+        return _view(model, as_batch(model, inputs), chosen)
 
 
-def _view(model: Model, toks: Int[Tensor, "batch pos"], task: Task | None) -> AttentionView:
-    plain = attention_patterns(model, toks[:1])
-    if (count := len(toks) * plain.values.numel()) > MOST_WEIGHTS:
+def _view(model: Model, batch: Batch, task: Task | None) -> AttentionView:
+    heads = model.cfg.n_layers * model.cfg.n_heads if is_transformer(model) else 0
+    if (count := len(batch) * heads * batch.length**2) > MOST_WEIGHTS:
         raise TooLargeError(
             f"A view holds {MOST_WEIGHTS:,} attention weights, not {count:,}. Pass fewer inputs."
         )
-    views = [attention_patterns(model, toks, info_weighted=weighted) for weighted in (False, True)]
-    answers = Dataset(task, toks.cpu()).str_tok_labels if task else [[] for _ in toks]
+    plain, weighted = (attention_patterns(model, batch, info_weighted=x) for x in (False, True))
+    lengths = batch.lengths.tolist()
     data = {
         "heads": plain.axes["head"],
         "causal": plain.causal,
-        "tokens": views[0].str_toks,
-        "answers": answers,
-        "thousandths": [(1000 * x.values).round().int().transpose(0, 1).tolist() for x in views],
+        "tokens": plain.str_toks,
+        "answers": [Dataset(task, x[None].cpu()).str_tok_labels[0] if task else [] for x in batch],
+        "thousandths": [_thousandths(view, lengths) for view in (plain, weighted)],
     }
     bundle = (files("circuitsvis") / "dist/cdn/iife.js").read_text(encoding="utf-8")
     bundle = Markup(bundle.replace("</script", r"<\/script"))
@@ -56,3 +55,9 @@ def _view(model: Model, toks: Int[Tensor, "batch pos"], task: Task | None) -> At
     return AttentionView(
         template.render(id=f"attention-{uuid.uuid4().hex}", data=data, bundle=bundle)
     )
+
+
+def _thousandths(patterns: Patterns, lengths: list[int]) -> list[Any]:
+    """Each input's [head, query, key], as whole numbers."""
+    rounded = (1000 * patterns.values).round().int()
+    return [rounded[:, row, :length, :length].tolist() for row, length in enumerate(lengths)]

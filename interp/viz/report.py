@@ -9,9 +9,10 @@ from plotly.offline import get_plotlyjs
 
 from interp.errors import InputError, TooLargeError, UnsupportedError
 from interp.files import PathLike, write_atomically
+from interp.models.inputs import as_tokens
 from interp.models.pair_model import PairModel
 from interp.models.records import on_task, record_of
-from interp.models.running import as_tokens, run_cached
+from interp.models.running import run_cached
 from interp.models.transformer import Model
 from interp.tasks.base import Task
 from interp.viz.pages import TEMPLATES
@@ -71,4 +72,10 @@ def _describe(subject: Subject) -> str:
     text += f", on the task {subject.task.name}." if subject.task else ", with no task given."
     if "examples" in training:
         text += f" Trained on {training['examples']} examples, from seed {training.get('seed')}."
+    if assumed := record_of(subject.model).assumed:
+        settings = ", ".join(f"{name}={value!r}" for name, value in assumed.items())
+        text += (
+            "\nIts file came with no config, so these are assumed. Its score on the task rules out "
+            f"only a gross mismatch: {settings}. A value of -1 means off."
+        )
     return text

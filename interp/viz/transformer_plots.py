@@ -24,8 +24,9 @@ MOST_OUTPUTS = 12
 def _predictions(result: Predictions, batch: int = 0) -> go.Figure:
     """Rings mark the right answers."""
     values, positions = result[batch], torch.tensor(result.axes["position"]).tolist()
-    words = [result.str_toks[batch][position] for position in positions]
-    panel = Panel("", values.T, result.axes["output"], words)
+    text = result.str_toks[batch]
+    words = [text[position] for position in positions if position < len(text)]
+    panel = Panel("", values[: len(words)].T, result.axes["output"], words)
     figure = heatmaps(
         "Probability of each answer, with the right ones ringed", [panel], "answer", "input"
     )
@@ -109,7 +110,7 @@ def _attribution(
     """One input. With a single number for each path and input, the mean over the inputs."""
     axes, paths = result.axes, result.paths
     if len(axes) == 2:
-        return bars(result.title, paths, "path", {"mean logits": result.values.mean(1).tolist()})
+        return bars(result.title, paths, "path", {"mean logits": [*result.measures().values()]})
     values = result.at(batch=batch)
     if "output" in axes:
         if outputs is None:
@@ -120,7 +121,8 @@ def _attribution(
         values, names = values[..., ids], [axes["output"][i] for i in ids]
     if "position" not in axes:
         return heatmaps(result.title, [Panel("", values, paths, names)], "path", "output")
-    words = result.vocabulary.words_of(result.toks[batch, None])[0]
+    words = result.vocabulary.words_of(result.inputs[torch.tensor([batch])])[0]
+    values = values[:, : len(words)]
     if "output" not in axes:
         return heatmaps(result.title, [Panel("", values, paths, words)], "path", "input")
     panels = [Panel(f"output {name}", values[..., i], paths, words) for i, name in enumerate(names)]
@@ -131,7 +133,10 @@ def _attribution(
 def _patterns(result: Patterns, batch: int = 0, heads: Sequence[str] | None = None) -> go.Figure:
     words = result.str_toks[find_label("batch", batch, result.axes["batch"])]
     chosen = [heads] if isinstance(heads, str) else heads or result.axes["head"][:12]
-    panels = [Panel(str(head), result.at(head=head, batch=batch), words, words) for head in chosen]
+    real = slice(len(words))
+    panels = [
+        Panel(str(x), result.at(head=x, batch=batch)[real, real], words, words) for x in chosen
+    ]
     return heatmaps(result.title, panels, "query", "key")
 
 

@@ -6,11 +6,11 @@ import pytest
 
 import interp
 from interp.errors import InputError, UnsupportedError
+from tests.architectures.families import random_bridge
+from tests.architectures.hook_loops import Echo
 from tests.helpers import (
     RunningMax,
     assert_close,
-    hooked_transformer,
-    needs_hooked_transformer,
     random_model,
     slow_answers,
     slow_first_unique,
@@ -139,10 +139,9 @@ def test_shrinking_a_right_answer_is_refused(model):
         interp.shrink(model, None, "?abc")
 
 
-@needs_hooked_transformer
 def test_hardening_refuses_a_model_that_its_copy_would_not_match():
-    with pytest.raises(UnsupportedError, match="soft caps"):
-        interp.harden(hooked_transformer(output_logits_soft_cap=1.0), RunningMax())
+    with pytest.raises(UnsupportedError, match="other probabilities"):
+        interp.harden(random_bridge("Llama"), Echo())
 
 
 def test_hardening_trains_a_copy_on_the_failures(model, task, monkeypatch):

@@ -160,7 +160,10 @@ def test_arenas_values(reference, arena):
 
 
 def test_a_classifier_with_no_task(reference):
-    model, toks = interp.load_model(reference / "palindrome_classifier.pt"), random_toks()
+    model, toks = (
+        interp.load_model(reference / "palindrome_classifier.pt", config={}),
+        random_toks(),
+    )
     assert_close(interp.dla_by_path(model, toks).values.sum(0), model(toks), 1e-5)
     assert interp.full_ov_circuits(model)["0.1->1.0"].shape == (33, 2)
 

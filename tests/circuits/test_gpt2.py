@@ -10,10 +10,7 @@ NAMES = {"target": " Mary", "versus": " John"}
 
 @torch.no_grad()
 def test_the_name_movers():
-    try:
-        gpt2 = load_gpt2()
-    except OSError as error:
-        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    gpt2 = load_gpt2()
     mary, john = map(gpt2.to_single_token, NAMES.values())
     logits, dla = gpt2(IOI)[0, -1], interp.dla_by_path(gpt2, IOI, position=-1, top_k=50, **NAMES)
     assert dla.values.shape == (52, 1)

@@ -236,6 +236,23 @@ def test_edges_do_not_depend_on_how_runs_are_batched(monkeypatch, elements):
     assert_close(interp.patch_edges(model, CLEAN, CORRUPT, target=1).values, together)
 
 
+@pytest.mark.parametrize("position", [None, 1, 3, 4, -1])
+def test_edges_between_inputs_that_share_their_start(position):
+    corrupt, model = torch.cat([CLEAN[:, :3], CORRUPT[:, 3:]], 1), random_model("mlp")
+    paths = ["embed->0.1.k->mlp0->1.1.v", "0.0->1.1.q->mlp1->logits"]
+
+    def effects():
+        asked = {"position": position, "metric": "kl"}
+        edges = interp.patch_edges(model, CLEAN, corrupt, **asked)
+        return torch.cat(
+            [edges.values, interp.patch_path(model, CLEAN, corrupt, paths, **asked).values]
+        )
+
+    fast = effects()
+    model.add_perma_hook("blocks.0.hook_resid_pre", lambda x, hook: x)
+    assert_close(fast, effects())
+
+
 def test_an_impossible_edge_is_never_zero(model, toks):
     for edge in ("1.0->0.1.k", "0.0->0.1.v"):
         with pytest.raises(LabelError, match="cannot exist"):

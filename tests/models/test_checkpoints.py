@@ -14,12 +14,11 @@ import interp
 from interp.errors import CheckpointError, InputError, InterpError, TooLargeError
 from interp.models.checkpoints import describe, write_tensors
 from interp.models.loading import SHIPPED
-from interp.models.transformer import masks_of
+from interp.models.masks import masks_of
+from tests.architectures.families import random_bridge
 from tests.helpers import (
     assert_close,
     each_variant,
-    hooked_transformer,
-    needs_hooked_transformer,
     random_model,
     random_toks,
 )
@@ -66,18 +65,15 @@ def test_format_1_files_open_whole(kind):
 def test_state_dict(tmp_path):
     model = random_model("bidirectional", torch.float32)
     torch.save(describe(model)[1], file := tmp_path / "m.pt")
-    with pytest.raises(CheckpointError, match="do not tell act_fn"):
+    with pytest.raises(CheckpointError, match="does not record act_fn"):
         interp.load_model(file)
     loaded = interp.load_model(file, act_fn="gelu", attention_dir="bidirectional")
     assert_close(loaded(random_toks()).log_softmax(-1), model(random_toks()).log_softmax(-1), 1e-4)
 
 
-@needs_hooked_transformer
 def test_what_would_not_come_back_is_not_saved(tmp_path):
-    with pytest.raises(CheckpointError, match="cannot be saved"):
-        interp.save_model(
-            hooked_transformer(output_logits_soft_cap=1.0), tmp_path / "m.safetensors"
-        )
+    with pytest.raises(CheckpointError, match="other probabilities"):  # Its gates have biases.
+        interp.save_model(random_bridge("Llama"), tmp_path / "m.safetensors")
     assert not list(tmp_path.iterdir())
 
 

@@ -12,9 +12,11 @@ import torch
 
 from interp.errors import UnsupportedError
 from interp.models.evaluation import with_interval
+from interp.models.hooks import editing, overwrite
+from interp.models.inputs import as_tokens
 from interp.models.pair_start import find_slots
 from interp.models.records import require_model
-from interp.models.running import as_tokens, editing, overwrite, rows_per_chunk
+from interp.models.running import rows_per_chunk
 from interp.models.scoring import score
 from interp.models.transformer import Model
 from interp.results import Curves

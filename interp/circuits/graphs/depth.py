@@ -12,11 +12,12 @@ from torch import Tensor
 from interp.circuits.exactness import require_sum
 from interp.errors import UnsupportedError
 from interp.limits import require_memory
+from interp.models.hooks import editing
 from interp.models.pair_layers import EPS, PairLayer
 from interp.models.pair_model import PairModel
 from interp.models.records import require_model
 from interp.models.routes import pose
-from interp.models.running import editing, inspecting, run_cached
+from interp.models.running import inspecting, run_cached
 from interp.models.transformer import Model
 from interp.results import Labelled, find_label
 from interp.tasks.search.layout import size_of

@@ -14,18 +14,13 @@ from interp.circuits.graphs.probes import search_task_for
 from interp.errors import UnsupportedError
 from interp.models.evaluation import spread_lookaheads, with_interval
 from interp.models.hand_set import GOAL, REACHED_BY, HandSetDepthLaw
+from interp.models.hooks import editing
+from interp.models.inputs import as_tokens
 from interp.models.loading import load_model
 from interp.models.pair_model import PairModel, by_name
 from interp.models.pair_start import find_slots
 from interp.models.routes import vertex_logits
-from interp.models.running import (
-    as_tokens,
-    at_answers,
-    editing,
-    inspecting,
-    rows_per_chunk,
-    run_cached,
-)
+from interp.models.running import at_answers, inspecting, rows_per_chunk, run_cached
 from interp.models.scoring import answer_margin, score
 from interp.models.transformer import Model
 from interp.results import Curves, Labelled

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from interp.circuits.graphs.probes import collect, search_task_for
 from interp.errors import UnsupportedError, require_count
-from interp.models.running import as_tokens, editing, overwrite, rows_per_chunk, run_cached
+from interp.models.hooks import editing, overwrite
+from interp.models.inputs import as_tokens
+from interp.models.running import rows_per_chunk, run_cached
 from interp.models.scoring import score
 from interp.models.transformer import Model, is_transformer
 from interp.results import Labelled, Result

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from interp.circuits.graphs.depth import state_hooks
 from interp.errors import InputError, require_count, unknown
+from interp.models.inputs import as_tokens
 from interp.models.pair_model import PairModel
 from interp.models.pair_start import find_slots
 from interp.models.records import task_for
-from interp.models.running import as_tokens, rows_per_chunk, run_cached
+from interp.models.running import rows_per_chunk, run_cached
 from interp.models.transformer import Model
 from interp.results import Curves
 from interp.tasks.base import Task

@@ -15,9 +15,10 @@ from interp.circuits.graphs.depth import PairRun
 from interp.circuits.graphs.walk_algebra import after_closing, heaviest_walks
 from interp.errors import UnsupportedError, require_count
 from interp.limits import chunk_rows
+from interp.models.hooks import hooked_sites
 from interp.models.pair_layers import PropagatorLayer, sum_walks
-from interp.models.running import hooked_sites, inspecting
-from interp.models.transformer import Model, in_float64
+from interp.models.running import in_float64, inspecting
+from interp.models.transformer import Model
 from interp.results import Labelled, Result, find_label
 from interp.tasks.search.question import Question
 

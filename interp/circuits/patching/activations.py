@@ -2,24 +2,50 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.circuits.folded import Folded
 from interp.circuits.patching.effects import Effects, sweep
-from interp.circuits.patching.metrics import Measure, make_metric
-from interp.circuits.patching.rerun import Rerun, aligned, gradient, row_chunks, view_for
+from interp.circuits.patching.metrics import (
+    Logits,
+    Measure,
+    Metric,
+    MetricOptions,
+    make_metric,
+    task_option,
+)
+from interp.circuits.patching.replacements import (
+    Replacements,
+    fitted,
+    mean_activations,
+    resampled,
+)
+from interp.circuits.patching.rerun import (
+    EVERYWHERE,
+    Rerun,
+    aligned,
+    chunks_of,
+    gradients,
+    view_for,
+)
 from interp.circuits.patching.sites import Cells
+from interp.circuits.readout import Part
 from interp.errors import InputError, unknown
+from interp.models.hooks import Edit, overwrite
+from interp.models.inputs import as_batch
 from interp.models.pair_model import PairModel
-from interp.models.running import Edit, as_tokens, inspecting, overwrite, rows_per_chunk, run_cached
-from interp.models.transformer import Model
+from interp.models.records import on_task
+from interp.models.running import inspecting
+from interp.models.transformer import Model, is_causal
+from interp.tasks.batch import Batch
 from interp.tasks.search.layout import size_of
 from interp.tasks.search.question import Question
 
 Axes = str | Sequence[str] | None
-Replacements = dict[str, Tensor]
 ABLATIONS = ("zero", "mean", "resample")
 
 
@@ -33,25 +59,35 @@ def patch(
     at: Mapping[str, Any] | None = None,
     denoise: bool = False,
     estimate: bool = False,
-    **metric: Any,
+    **measured: Unpack[MetricOptions],
 ) -> Effects:
-    """Run `clean` with one part at a time taken from `corrupt`; with `denoise`, the reverse.
+    """Run `clean` with one part at a time taken from `corrupt`, and see how a metric changes.
 
     >>> import interp
     >>> model = interp.load_model("first-unique")
     >>> patch(model, "?abac", "?abbc", "z", by=("layer", "head", "position")).values.shape
     torch.Size([2, 3, 5])
 
-    `site` is a hook's name, or its last part for that hook in every layer. `by` names the axes to
-    sweep, and the patch covers the others whole, or what `at` picks from them. `estimate` gives
-    attribution patching: all cells from one gradient. `metric`, `target`, `versus`, `position`
-    and `task` say what is measured, always against the clean inputs' answers.
+    Args:
+        model: A Transformer or a pair model.
+        clean: Inputs of any lengths. The metric is always against their answers.
+        corrupt: As many inputs, each as long as its clean one.
+        site: A hook's name, or its last part for that hook in every layer.
+        by: The axes to sweep. The patch covers the others whole, or what `at` picks from them.
+        at: Labels to keep, by axis. A negative position counts from each input's own end.
+        denoise: Run `corrupt` with parts taken from `clean` instead.
+        estimate: Attribution patching: all cells from one gradient.
+        **measured: What is measured. `target`, less `versus`, is a logit; or `metric` is "margin",
+            "loss", "accuracy", "kl" or a function of the logits. `position` is one position, or
+            one for each input. `task` reads text and gives the answers.
     """
-    toks, other = aligned(model, clean, corrupt)
-    cells = Cells(model, clean, toks, site, by, at)
-    base, donor = (other, toks) if denoise else (toks, other)
+    with on_task(model, task_option(measured)):
+        batch, other = aligned(model, clean, corrupt)
+        cells = Cells(model, clean, batch, site, by, at)
+        metric = make_metric(model, batch, _by_id(clean, batch, measured))
+    base, donor = (other, batch) if denoise else (batch, other)
     title = f"patching {site} from {'clean' if denoise else 'corrupt'} inputs"
-    return _intervene(model, toks, base, donor, cells, title, estimate, _by_id(clean, toks, metric))
+    return _intervene(model, metric, base, donor, cells, title, estimate)
 
 
 def ablate(
@@ -65,7 +101,7 @@ def ablate(
     reference: Any = None,
     seed: int = 0,
     estimate: bool = False,
-    **metric: Any,
+    **measured: Unpack[MetricOptions],
 ) -> Effects:
     """As `patch`, with zeros, the mean over `reference`, or a random other input in its place.
 
@@ -74,118 +110,176 @@ def ablate(
     >>> bool(ablate(model, data, "z", metric="accuracy").values.min() < -0.05)
     True
 
-    `reference` defaults to the inputs. The mean is at each position, or over all pairs.
+    `reference` defaults to the inputs. The mean is at each position, over the inputs that reach
+    it; in a pair model it is over all pairs. Resampling draws, by `seed`, an input of equal length.
     """
     if method not in ABLATIONS:
         raise unknown("ablation", method, ABLATIONS)
-    toks, is_pair = as_tokens(model, inputs), isinstance(model, PairModel)
-    pool = toks if reference is None else as_tokens(model, reference)
-    if pool.shape[1] != toks.shape[1]:
-        raise InputError(f"The reference has {pool.shape[1]} tokens, not {toks.shape[1]}.")
+    with on_task(model, task_option(measured)):
+        batch = as_batch(model, inputs)
+        pool = batch if reference is None else as_batch(model, reference)
+        cells = Cells(model, inputs, batch, site, by, at)
+        metric = make_metric(model, batch, _by_id(inputs, batch, measured))
+    donor = _donor(model, method, batch, pool, list(cells.names.values()), seed)
+    return _intervene(model, metric, batch, donor, cells, f"{method} ablation of {site}", estimate)
+
+
+def _donor(
+    model: Model, method: str, batch: Batch, pool: Batch, names: list[str], seed: int
+) -> Batch | Replacements:
+    is_pair = isinstance(model, PairModel)
+    if method == "zero":
+        return dict.fromkeys(names, torch.zeros(()))
     if method == "resample" and is_pair:
         raise InputError("Other questions have other pairs. Use patch with a corrupt question.")
-    if method != "zero" and not is_pair and reference is None and len(toks) == 1:
+    if pool is batch and len(batch) == 1 and not is_pair:
         raise InputError(f"A {method} ablation of one input needs others, passed as reference=.")
-    cells = Cells(model, inputs, toks, site, by, at)
-    names = list(cells.names.values())
-    donor: Tensor | Replacements
     if method == "resample":
-        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))
-        following = torch.empty_like(order).scatter_(0, order, order.roll(1))
-        donor = pool[following[torch.arange(len(toks)) % len(pool)]]
-    elif method == "mean":
-        donor = mean_activations(model, pool, names)
-    else:
-        donor = dict.fromkeys(names, torch.zeros(()))
-    title = f"{method} ablation of {site}"
-    return _intervene(
-        model, toks, toks, donor, cells, title, estimate, _by_id(inputs, toks, metric)
-    )
+        return resampled(batch, pool, seed)
+    if pool.length < batch.length or (pool.length > batch.length and not is_causal(model)):
+        raise InputError(f"The reference has {pool.length} tokens, not {batch.length}.")
+    return mean_activations(model, pool, names)
 
 
-def mean_activations(model: Model, toks: Tensor, names: Sequence[str]) -> Replacements:
-    is_pair = isinstance(model, PairModel)
-    means = dict.fromkeys(names, torch.zeros(()))
-    for chunk in toks.split(1 if is_pair else rows_per_chunk(model, toks)):
-        for name, x in run_cached(model, chunk, names)[1].items():
-            means[name] = means[name] + (x.mean((1, 2)) if is_pair else x).sum(0) / len(toks)
-    return means
-
-
-def _by_id(inputs: Any, toks: Tensor, metric: dict[str, Any]) -> dict[str, Any]:
+def _by_id(inputs: Any, batch: Batch, measured: Mapping[str, Any]) -> Mapping[str, Any]:
     """A question's `target` and `versus` are given under its own names."""
     if not isinstance(inputs, Question):
-        return metric
-    ids = inputs.ids(size_of(toks.shape[1]))
-    for key in {"target", "versus"} & metric.keys():
-        if metric[key] not in ids:
-            raise unknown("vertex", metric[key], ids)
-        metric = metric | {key: ids[metric[key]]}
-    return metric
+        return measured
+    ids, translated = inputs.ids(size_of(batch.length)), dict(measured)
+    for key in {"target", "versus"} & measured.keys():
+        if measured[key] not in ids:
+            raise unknown("vertex", measured[key], ids)
+        translated[key] = ids[measured[key]]
+    return translated
 
 
-def _patcher(cells: Cells, some: Tensor, new: Tensor, start: int) -> Edit:
-    """One copy for each cell, seen from position `start` on."""
-    mask = cells.mask(some, new.shape[2:]).to(new.device)
-    return overwrite(mask[:, :, start:] if mask.shape[2] > 1 else mask, new[:, :, start:])
+class _Patched:
+    """Inputs of one length, with the activations that are to take the place of theirs."""
+
+    def __init__(
+        self,
+        model: Model,
+        folded: Folded | None,
+        metric: Metric,
+        part: Part,
+        base: Batch,
+        donor: Batch | Replacements,
+        cells: Cells,
+    ) -> None:
+        self.cells, self.length = cells, part.toks.shape[1]
+        self.names = list(cells.names.values())
+
+        def run(batch: Batch, view: Folded | None) -> Rerun:
+            toks = batch.toks[part.rows, : self.length]
+            return Rerun(model, view, toks, part.readout, self.names)
+
+        self.run = of_clean = run(base, folded)
+        if isinstance(donor, Batch):
+            other = run(donor, None)
+            self.new = self.run.donated_by(other)
+            if donor is metric.request.batch:
+                of_clean = other
+        else:
+            self.new = {name: fitted(donor[name], self.run.cache[name]) for name in self.names}
+        self.clean_logits = of_clean.logits
+        self.sizes = self.run.cache[self.names[0]].shape[2:]
+
+    def starts(self, cells: Int[Tensor, " cell"]) -> Int[Tensor, " cell"]:
+        """For each cell, the first position that has to be run again."""
+        if not self.run.skips_earlier_positions:
+            return torch.zeros_like(cells)
+        return self.cells.reach("position", cells, self.length)[0]
+
+    def logits(self, cells: Int[Tensor, " cell"], first_layer: int) -> Logits:
+        """One copy of the inputs for each cell, with that cell patched."""
+        names = [*self.cells.names.values()]
+        if "layer" in self.cells.axes:
+            names = [self.cells.names[first_layer]]
+        span = EVERYWHERE
+        if self.run.skips_earlier_positions:
+            first, last = self.cells.reach("position", cells, self.length)
+            stop = int(last.max()) + 1
+            span = slice(int(first.min()), stop if len(names) == 1 and stop < self.length else None)
+        mask = self.cells.mask(cells, self.sizes).to(self.run.toks.device)
+        mask = mask[:, :, span] if mask.shape[2] > 1 else mask
+        edits = {name: self._edit(mask, self.new[name][:, :, span]) for name in names}
+        return self.run(edits, len(cells), span)
+
+    def _edit(self, mask: Tensor, new: Tensor) -> Edit:
+        if self.run.folded is None:
+            return overwrite(mask, new)
+        # The same for finite numbers, and many times faster once the mask spans whole inputs.
+        weight = mask.expand(len(mask), 1, *new.shape[2:]).to(new.dtype).contiguous()
+        return partial(torch.lerp, end=new, weight=weight)
+
+    def blended(self) -> tuple[Logits, Tensor]:
+        """Logits as a function of how far each number is patched, at 0; and those weights."""
+        weights = self.new[self.names[0]].new_zeros(len(self.names), *self.sizes).requires_grad_()
+        edits = {
+            name: partial(torch.lerp, end=self.new[name], weight=weight)
+            for name, weight in zip(self.names, weights, strict=True)
+        }
+        return self.run(edits), weights
 
 
 def _intervene(
     model: Model,
-    clean: Tensor,
-    base: Tensor,
-    donor: Tensor | Replacements,
+    metric: Metric,
+    base: Batch,
+    donor: Batch | Replacements,
     cells: Cells,
     title: str,
     estimate: bool,
-    options: dict[str, Any],
 ) -> Effects:
-    metric, names = make_metric(model, clean, **options), list(cells.names.values())
-    folded = view_for(model, base, names)
+    folded = view_for(model, base.length, list(cells.names.values()))
 
-    def chunks() -> Iterator[tuple[Rerun, Replacements, Measure]]:
-        for rows in row_chunks(model, base, metric):
-            run = of_clean = Rerun(model, folded, base[rows], metric).record(names)
-            if isinstance(donor, Tensor):
-                other = Rerun(model, folded, donor[rows], metric).record(names)
-                new, of_clean = other.cache, other if donor is clean else run
-            else:
-                new = {k: x.to(run.cache[k]).expand_as(run.cache[k]) for k, x in donor.items()}
-            yield run, new, metric.on(rows, of_clean.logits)
+    def chunks() -> Iterator[tuple[list[_Patched], Measure]]:
+        for parts in chunks_of(model, metric):
+            runs = [_Patched(model, folded, metric, part, base, donor, cells) for part in parts]
+            yield runs, metric.on(parts, [each.clean_logits for each in runs])
 
     def exact(wanted: Tensor) -> tuple[float, Tensor]:
-        baseline, parts = 0.0, []
-        layers, positions = cells.first("layer", wanted), cells.first("position", wanted)
-        for run, new, measure in chunks():
-            unpatched = measure(run.logits)
-            baseline, values = baseline + float(unpatched), unpatched.new_empty(len(wanted))
-            groups = layers * base.shape[1] + positions * run.window(1)
-            for group in groups.unique().tolist():
-                first, start = divmod(group, base.shape[1])
-                for part in (groups == group).nonzero()[:, 0].split(run.most_copies):
-                    edits = {
-                        name: _patcher(cells, wanted[part], new[name], start)
-                        for layer, name in cells.names.items()
-                        if layer == first or "layer" not in cells.axes
-                    }
-                    values[part] = measure(run(edits, len(part), start)) - unpatched
-            parts.append(values)
-        return baseline, torch.stack(parts).sum(0)
+        total = torch.stack([_exact(runs, measure, wanted) for runs, measure in chunks()]).sum(0)
+        return float(total[0]), total[1:]
 
     def first_order() -> Tensor:
-        parts = []
-        for run, new, measure in chunks():
-            sample = run.cache[names[0]]
-            weights = sample.new_zeros(len(names), *sample.shape[2:], requires_grad=True)
-            with torch.enable_grad():
-                edits = {
-                    name: partial(torch.lerp, end=new[name], weight=weight)
-                    for name, weight in zip(names, weights, strict=True)
-                }
-                slopes = gradient(measure(run(edits)), weights, metric)
-            parts.append(cells.totals(slopes, sample.shape[2:]))
-        return torch.stack(parts).sum(0)
+        return torch.stack([_first_order(*chunk, metric) for chunk in chunks()]).sum(0)
 
     with inspecting(model):
         title = f"Change in {metric.name} from {title}"
-        return sweep(title, cells.axes, exact, first_order if estimate else None)
+        return sweep(title, metric, cells.axes, exact, first_order if estimate else None)
+
+
+def _exact(
+    runs: list[_Patched], measure: Measure, wanted: Int[Tensor, " cell"]
+) -> Float[Tensor, " entry"]:
+    """A chunk's share of the unpatched metric, and then of each cell's change to it."""
+    unpatched = measure([each.run.logits for each in runs])
+    changes = unpatched.new_empty(len(wanted))
+    most_copies = min(each.run.most_copies for each in runs)
+    layers = runs[0].cells.first_layers(wanted)
+    for group in _groups(layers, runs[0].starts(wanted), most_copies):
+        for some in group.split(most_copies):
+            logits = [each.logits(wanted[some], int(layers[some[0]])) for each in runs]
+            changes[some] = measure(logits) - unpatched
+    return torch.cat([unpatched, changes])
+
+
+def _groups(
+    layers: Int[Tensor, " cell"], starts: Int[Tensor, " cell"], most_copies: int
+) -> list[Tensor]:
+    """Cells that begin at one layer and position, and so share everything before it.
+
+    On few inputs a run costs mostly its overhead, so neighbouring positions are then put together.
+    """
+    beginnings = layers * (int(starts.max()) + 1) + starts
+    cells_each = len(starts) // len(beginnings.unique())
+    beginnings -= starts % max(1, most_copies // (2 * cells_each))
+    return [(beginnings == each).nonzero()[:, 0] for each in beginnings.unique()]
+
+
+def _first_order(runs: list[_Patched], measure: Measure, metric: Metric) -> Tensor:
+    with torch.enable_grad():
+        logits, weights = zip(*(each.blended() for each in runs), strict=True)
+        slopes = gradients(measure(logits), list(weights), metric)
+    return torch.stack([runs[0].cells.totals(slope) for slope in slopes]).sum(0)

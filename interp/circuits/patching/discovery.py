@@ -13,11 +13,13 @@ from interp.circuits.patching.metrics import ON_ANSWERS, make_metric
 from interp.circuits.patching.wiring import Wiring
 from interp.errors import InputError, TooLargeError, require_count, unknown
 from interp.limits import require_memory
+from interp.models.inputs import as_tokens
 from interp.models.records import task_for
-from interp.models.running import as_tokens, inspecting
+from interp.models.running import inspecting
 from interp.models.transformer import Model
 from interp.results import Result
 from interp.tasks.base import Task
+from interp.tasks.batch import Batch
 
 MAX_EDGES = 5_000
 REMEASURED = 8
@@ -72,7 +74,7 @@ def find_circuit(
     if metric not in ON_ANSWERS:
         raise unknown("metric", metric, ON_ANSWERS)
     clean, corrupt, held, other = as_tokens(model, task.sample(4 * size, seed)).split(size)
-    wiring = Wiring(model, clean)
+    wiring = Wiring(model, clean.shape[1])
     if (count := int(wiring.possible.sum())) > MAX_EDGES:
         raise TooLargeError(
             f"The model has {count:,} edges, past the limit of {MAX_EDGES:,}. "
@@ -84,9 +86,8 @@ def find_circuit(
 
     def shares(base: Tensor, donor: Tensor, circuits: list[list[str]]) -> list[float]:
         sets = [[*{*everything} - {*kept}] for kept in ([], everything, *circuits)]
-        chunks = wired_chunks(
-            wiring, base, donor, make_metric(model, base, metric=metric, task=task)
-        )
+        measured = make_metric(model, Batch.of(base), {"metric": metric, "task": task})
+        chunks = wired_chunks(wiring, Batch.of(donor), measured)
         none, whole, *rest = torch.stack([measure_sets(c, sets) for c in chunks]).sum(0).tolist()
         if whole == none:
             raise InputError(
@@ -95,8 +96,8 @@ def find_circuit(
         return [(value - none) / (whole - none) for value in rest]
 
     with inspecting(model):
-        loss = make_metric(model, clean, metric="loss", task=task)
-        order = _by_need(list(wired_chunks(wiring, clean, corrupt, loss)), everything)
+        loss = make_metric(model, Batch.of(clean), {"metric": "loss", "task": task})
+        order = _by_need(list(wired_chunks(wiring, Batch.of(corrupt), loss)), everything)
         grid = torch.linspace(0, len(order), CURVE_POINTS).round().long().unique().tolist()
         sizes = grid
         while True:  # A coarse pass, and then finer ones below the first size that is enough.

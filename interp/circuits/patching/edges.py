@@ -1,50 +1,83 @@
 """Patching single edges, and whole paths."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from interp.circuits.patching.effects import Effects, sweep
-from interp.circuits.patching.metrics import Measure, Metric, make_metric
-from interp.circuits.patching.rerun import aligned, gradient, row_chunks
-from interp.circuits.patching.wiring import WiredRun, Wiring
+from interp.circuits.patching.metrics import (
+    Measure,
+    Metric,
+    MetricOptions,
+    make_metric,
+    task_option,
+)
+from interp.circuits.patching.rerun import aligned, chunks_of, gradients
+from interp.circuits.patching.wired_runs import WiredRun
+from interp.circuits.patching.wiring import Wiring
 from interp.errors import InputError, LabelError
+from interp.models.records import on_task
 from interp.models.running import inspecting
 from interp.models.transformer import Model
 from interp.results import plain_label
+from interp.tasks.batch import Batch
 
-Chunk = tuple[WiredRun, Measure]
+
+class Chunk(NamedTuple):
+    """Inputs that are measured together: one run for each length among them."""
+
+    wiring: Wiring
+    runs: list[WiredRun]
+    measure: Measure
+
+    @property
+    def most_copies(self) -> int:
+        return min(wired.run.most_copies for wired in self.runs)
+
+    def value(self, weights: Tensor) -> Tensor:
+        """The chunk's share of the metric, for each copy's weights on the edges."""
+        return self.measure([wired(weights)[0] for wired in self.runs])
 
 
 def wired_chunks(
-    wiring: Wiring, clean: Tensor, corrupt: Tensor, metric: Metric, denoise: bool = False
+    wiring: Wiring, corrupt: Batch, metric: Metric, denoise: bool = False
 ) -> Iterator[Chunk]:
-    base, donor = (corrupt, clean) if denoise else (clean, corrupt)
-    WiredRun(wiring, base[:2], donor[:2], metric).check()
-    for rows in row_chunks(wiring.model, clean, metric):
-        wired = WiredRun(wiring, base[rows], donor[rows], metric)
-        yield wired, metric.on(rows, (wired.other if denoise else wired.run).logits)
+    """The metric's clean inputs and these corrupt ones, a few at a time."""
+    for parts in chunks_of(wiring.model, metric):
+        runs = []
+        for part in parts:
+            pair = part.toks, corrupt.toks[part.rows, : part.toks.shape[1]]
+            base, donor = reversed(pair) if denoise else pair
+            runs.append(WiredRun(wiring, base, donor, part.readout))
+        of_clean = [(wired.other if denoise else wired.run).logits for wired in runs]
+        yield Chunk(wiring, runs, metric.on(parts, of_clean))
 
 
 def measure_sets(chunk: Chunk, sets: Sequence[list[str]]) -> Tensor:
     """The metric with each set of edges patched."""
-    wired, measure = chunk
-    step = wired.run.most_copies
-    batches = (wired.wiring.weights(list(sets[i : i + step])) for i in range(0, len(sets), step))
-    return torch.cat([measure(wired(weights)[0]) for weights in batches])
+    step = chunk.most_copies
+    batches = (list(sets[first : first + step]) for first in range(0, len(sets), step))
+    return torch.cat([chunk.value(chunk.wiring.weights(some)) for some in batches])
 
 
 def _slopes(chunk: Chunk, metric: Metric) -> Tensor:
     """The metric's derivative for patching each edge."""
-    wired, measure = chunk
-    weights = wired.wiring.weights([[]]).requires_grad_()
+    weights = chunk.wiring.weights([[]]).requires_grad_()
     with torch.enable_grad():
-        return gradient(measure(wired(weights)[0]), weights, metric)[0].T[wired.wiring.possible.T]
+        (slopes,) = gradients(chunk.value(weights), [weights], metric)
+    return slopes[0].T[chunk.wiring.possible.T]
+
+
+def _prepare(
+    model: Model, clean: Any, corrupt: Any, measured: MetricOptions
+) -> tuple[Wiring, Batch, Metric]:
+    with on_task(model, task_option(measured)):
+        batch, other = aligned(model, clean, corrupt)
+        return Wiring(model, batch.length), other, make_metric(model, batch, measured)
 
 
 def patch_edges(
@@ -55,7 +88,7 @@ def patch_edges(
     *,
     denoise: bool = False,
     estimate: bool = False,
-    **metric: Any,
+    **measured: Unpack[MetricOptions],
 ) -> Effects:
     """The effect of each edge into a query, key, value, MLP or the logits, patched alone.
 
@@ -64,10 +97,9 @@ def patch_edges(
     >>> len(effects.values), effects.axes["edge"][9:11]
     (52, ['embed->1.0.q', '0.0->1.0.q'])
 
-    The other arguments are those of `patch`.
+    `edges` names the edges to patch, by default all. The other arguments are those of `patch`.
     """
-    clean, corrupt = aligned(model, clean, corrupt)
-    wiring, chosen = Wiring(model, clean), make_metric(model, clean, **metric)
+    wiring, other, metric = _prepare(model, clean, corrupt, measured)
     asked = [edges] if isinstance(edges, str) else edges
     labels = [*wiring.edges] if asked is None else [e for name in asked for e in wiring.find(name)]
     if not labels:
@@ -75,9 +107,9 @@ def patch_edges(
 
     def exact(wanted: Tensor) -> tuple[float, Tensor]:
         parts, singles = [], [labels[i] for i in wanted.tolist()]
-        for chunk in wired_chunks(wiring, clean, corrupt, chosen, denoise):
+        for chunk in wired_chunks(wiring, other, metric, denoise):
             # Edges into one reader share a run. On a few inputs, so do those into a layer's heads.
-            few = chunk[0].run.most_copies >= 12 * wiring.folded.n_heads
+            few = chunk.most_copies >= 12 * wiring.folded.n_heads
             places = [wiring.edges[edge][1] for edge in singles]
             keys = [(wiring.upstream[r], wiring.readers[r][-1]) if few else r for r in places]
             by_reader = itertools.groupby(singles, key=dict(zip(singles, keys, strict=True)).get)
@@ -87,14 +119,14 @@ def patch_edges(
         return float(total[0]), total[1:] - total[0]
 
     def first_order() -> Tensor:
-        chunks = wired_chunks(wiring, clean, corrupt, chosen, denoise)
-        slopes = torch.stack([_slopes(chunk, chosen) for chunk in chunks]).sum(0)
+        chunks = wired_chunks(wiring, other, metric, denoise)
+        slopes = torch.stack([_slopes(chunk, metric) for chunk in chunks]).sum(0)
         place = {edge: index for index, edge in enumerate(wiring.edges)}
         return slopes[[place[edge] for edge in labels]]
 
     with inspecting(model):
-        title = f"Change in {chosen.name} from patching each edge"
-        found = sweep(title, {"edge": labels}, exact, first_order if estimate else None)
+        title = f"Change in {metric.name} from patching each edge"
+        found = sweep(title, metric, {"edge": labels}, exact, first_order if estimate else None)
     return EdgeEffects(**vars(found), wiring=wiring)
 
 
@@ -117,7 +149,7 @@ def patch_path(
     paths: str | Sequence[str],
     *,
     denoise: bool = False,
-    **metric: Any,
+    **measured: Unpack[MetricOptions],
 ) -> Effects:
     """Let the corrupt input through along each path alone, such as `0.1->1.2.k->logits`.
 
@@ -129,26 +161,37 @@ def patch_path(
     Each hop passes on only the change that the hop before it made. After the last hop, the change
     spreads freely.
     """
-    clean, corrupt = aligned(model, clean, corrupt)
-    wiring, chosen = Wiring(model, clean), make_metric(model, clean, **metric)
+    wiring, other, metric = _prepare(model, clean, corrupt, measured)
     paths = [paths] if isinstance(paths, str) else list(paths)
     routes: list[list[list[str]]] = [[[]]]  # The first patches nothing.
-    for path in paths:
-        stops = plain_label(path).split("->")
-        hops = [f"{re.sub(r'[.][qkv]$', '', a)}->{b}" for a, b in itertools.pairwise(stops)]
-        routes.append([wiring.find(hop) for hop in hops or [path]])
+    routes += [_hops(wiring, path) for path in paths]
+    with inspecting(model):
+        chunks = wired_chunks(wiring, other, metric, denoise)
+        parts = [torch.cat([_follow(chunk, route) for route in routes]) for chunk in chunks]
+    total = torch.stack(parts).sum(0)
+    title = f"Change in {metric.name} from patching each path"
+    changes, averaged = total[1:] - total[0], metric.averaged.description
+    return Effects(title, changes, {"path": paths}, float(total[0]), None, averaged)
 
-    def follow(chunk: Chunk, route: list[list[str]]) -> Tensor:
-        wired = chunk[0]
-        wired.donate(wired.other.cache)
+
+def _hops(wiring: Wiring, path: str) -> list[list[str]]:
+    """The edges of each hop of a path."""
+    stops = plain_label(path).split("->")
+    if len(stops) < 2:
+        return [wiring.find(path)]
+    return [
+        [edge for writer in wiring.writers_of(here) for edge in wiring.find(f"{writer}->{there}")]
+        for here, there in itertools.pairwise(stops)
+    ]
+
+
+def _follow(chunk: Chunk, route: list[list[str]]) -> Tensor:
+    """The metric once each hop has passed on the change that the hop before it made."""
+    wiring = chunk.wiring
+    for wired in chunk.runs:
+        wired.donate(wired.corrupt)
         for hop, following in itertools.pairwise(route):
             writer = wiring.edges[following[0]][0]
             hook = next(h for h, some in wiring.written.items() if some.start <= writer < some.stop)
             wired.donate(wired(wiring.weights([hop]), keep=hook)[1])
-        return measure_sets(chunk, route[-1:])
-
-    with inspecting(model):
-        chunks = wired_chunks(wiring, clean, corrupt, chosen, denoise)
-        parts = [torch.cat([follow(chunk, route) for route in routes]) for chunk in chunks]
-    total, title = torch.stack(parts).sum(0), f"Change in {chosen.name} from patching each path"
-    return Effects(title, total[1:] - total[0], {"path": paths}, float(total[0]), None)
+    return measure_sets(chunk, route[-1:])

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.circuits.patching.metrics import Metric
 from interp.results import Labelled
 
 CHECKED_CELLS = 16
@@ -21,9 +22,14 @@ class Effects(Labelled):
     """The metric with nothing patched."""
     error: float | None
     """For a gradient estimate, its largest error on the cells that it rates highest."""
+    averaged: str
+    """What the metric is a mean over."""
 
     def summary(self) -> str:
-        text = f"{super().summary()}\nWithout a patch the metric is {self.baseline:.4g}."
+        text = (
+            f"{super().summary()}\nWithout a patch the metric is {self.baseline:.4g}, "
+            f"over {self.averaged}."
+        )
         if self.error is not None:
             text += f" These are estimates; the largest are off by up to {self.error:.3g}."
         return text
@@ -31,6 +37,7 @@ class Effects(Labelled):
 
 def sweep(
     title: str,
+    metric: Metric,
     axes: dict[str, Any],
     exact: Callable[[Int[Tensor, " cell"]], tuple[float, Float[Tensor, " cell"]]],
     estimate: Callable[[], Tensor] | None,
@@ -44,4 +51,4 @@ def sweep(
         largest = values.abs().topk(min(CHECKED_CELLS, len(values))).indices
         baseline, true = exact(largest.cpu())
         error = float((true - values[largest]).abs().max())
-    return Effects(title, values.view(shape), axes, baseline, error)
+    return Effects(title, values.view(shape), axes, baseline, error, metric.averaged.description)

@@ -1,7 +1,6 @@
 """Running inputs again under many edits at once, and reusing what an edit cannot change."""
 
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,145 +8,156 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.folded import Folded
+from interp.circuits.exactness import agree, largest, largest_score
+from interp.circuits.folded import Folded, fold
 from interp.circuits.patching.metrics import Logits, Metric
+from interp.circuits.patching.resuming import REUSED, Edits, Resumed, layer_of
+from interp.circuits.readout import Part, Readout
 from interp.circuits.step import (
     AFTER_MIXING,
     BEFORE_MIXING,
-    block_step,
-    embed,
-    fast_view,
-    finish_step,
+    run_steps,
 )
-from interp.errors import InputError
+from interp.circuits.trust import allows_fast_pass
+from interp.errors import InputError, UnsupportedError
 from interp.limits import require_memory
-from interp.models.masks import hidden_keys
+from interp.models.hooks import Edit, editing
+from interp.models.inputs import as_batch
 from interp.models.pair_model import PairModel
 from interp.models.pair_start import find_slots
-from interp.models.running import (
-    Edit,
-    as_tokens,
-    editing,
-    recorders,
-    require_numbers,
-    rows_per_chunk,
-)
+from interp.models.records import record_of
+from interp.models.running import forward, rows_per_chunk, run_cached
 from interp.models.transformer import Model
+from interp.tasks.batch import Batch
 from interp.tasks.search.layout import size_of
 from interp.tasks.search.question import Question
 
-Edits = Mapping[str, Edit]
-"""Edits of activations [copy, batch, ...], whose first axis is 1 until the copies differ."""
+EVERYWHERE = slice(0, None)
 
 
-def layer_of(name: str) -> int:
-    """The block that a hook is in, or -1."""
-    return int(match[1]) if (match := re.match(r"blocks\.(\d+)\.", name)) else -1
-
-
-def aligned(model: Model, clean: Any, corrupt: Any) -> tuple[Tensor, Tensor]:
+def aligned(model: Model, clean: Any, corrupt: Any) -> tuple[Batch, Batch]:
     """Two batches that can stand in for each other, place by place."""
     if isinstance(clean, Question) and isinstance(corrupt, Question):
         if {*clean.vertices} != {*corrupt.vertices}:
             raise InputError("The clean and corrupt questions must have the same vertices.")
-        size = size_of(as_tokens(model, max(clean, corrupt, key=lambda q: q.size)).shape[1])
+        size = size_of(as_batch(model, max(clean, corrupt, key=lambda q: q.size)).length)
         clean, corrupt = clean.tokens(size), corrupt.renamed(clean.ids(size)).tokens(size)
-    clean, corrupt = as_tokens(model, clean), as_tokens(model, corrupt)
-    if clean.shape != corrupt.shape:
+    first, second = as_batch(model, clean), as_batch(model, corrupt)
+    rule = "Clean and corrupt inputs must match in number and length"
+    if len(first) != len(second):
+        raise InputError(f"{rule}, but there are {len(first):,} and {len(second):,}.")
+    if len(unequal := (first.lengths != second.lengths).nonzero()):
+        row = int(unequal[0])
         raise InputError(
-            f"Clean and corrupt inputs must match in number and length, but are "
-            f"{list(clean.shape)} and {list(corrupt.shape)}."
+            f"{rule}, but pair {row} has {int(first.lengths[row])} and {int(second.lengths[row])} "
+            f"tokens: {_show(model, first, row)!r:.100} and {_show(model, second, row)!r:.100}."
         )
-    if isinstance(model, PairModel) and not find_slots(clean).names.equal(
-        find_slots(corrupt).names
+    if isinstance(model, PairModel) and not find_slots(first.toks).names.equal(
+        find_slots(second.toks).names
     ):
         raise InputError("Each clean question and its corrupt one must have the same vertices.")
-    return clean, corrupt
+    return first, second
+
+
+def _show(model: Model, batch: Batch, row: int) -> str:
+    toks, task = batch.toks[row, : batch.lengths[row]], record_of(model).task
+    if task is not None and not isinstance(model, PairModel):
+        return task.show(toks)
+    tokenizer = getattr(model, "tokenizer", None)
+    return " ".join(map(str, toks.tolist())) if tokenizer is None else tokenizer.decode(toks)
 
 
 class Rerun:
-    """One chunk of inputs. With `folded` it steps through blocks; without, it calls the model."""
+    """Inputs of one length, run once without edits and then as often as wanted with them.
+
+    Given `folded`, it takes the fast pass, if that gives the model's own logits and activations on
+    every one of these inputs. Otherwise it calls the model.
+    """
 
     def __init__(
-        self, model: Model, folded: Folded | None, toks: Int[Tensor, "batch pos"], metric: Metric
+        self,
+        model: Model,
+        folded: Folded | None,
+        toks: Int[Tensor, "batch pos"],
+        readout: Readout,
+        names: Collection[str],
     ) -> None:
-        self.model, self.folded, self.toks, self.readout = model, folded, toks, metric.readout
-        self.cache: dict[str, Tensor] = {}
-        self.most_copies = max(1, rows_per_chunk(model, toks) // len(toks))
+        self.model, self.toks, self.readout = model, toks, readout
+        self.final = f"blocks.{len(folded.layers) - 1}.hook_resid_post" if folded else ""
+        logits, own = run_cached(model, toks, {*names, self.final} - {""})
+        self.logits = self._narrow(logits)[None]
+        self.own = {name: activation[None] for name, activation in own.items()}
+        """The named activations of the model's own run."""
+        self.cache = self.own
+        """Those of the pass that reruns go through."""
+        self.folded = None
         if folded is not None:
-            self.unembed = folded.unembed.columns(self.readout.columns)
-            self.hidden = [
-                hidden_keys(folded.masks, index, toks, folded.causal)
-                for index in range(len(folded.layers))
-            ]
+            self._try_fast_pass(folded, largest(logits[:, readout.positions]))
+        columns = None if self.folded is None else len(self.unembed.raw_bias)
+        self.most_copies = max(1, rows_per_chunk(model, toks, columns) // len(toks))
 
-    def record(self, names: Collection[str]) -> "Rerun":
-        """Run once without edits, keeping the logits and these activations."""
-        if self.folded is not None:
-            parts = ("hook_resid_pre", "attn.hook_k", "attn.hook_v", "attn.hook_z")
-            names = [*names, *(f"blocks.{i}.{p}" for i in range(len(self.hidden)) for p in parts)]
-            self.final = f"blocks.{len(self.hidden) - 1}.hook_resid_post"
-            names.append(self.final)
-            self.cache["blocks.0.hook_resid_pre"] = embed(
-                self.folded, self.toks, slice(self.toks.shape[1])
-            )[None]
-        self.logits = require_numbers(self(recorders(names, self.cache)))
-        return self
+    def _try_fast_pass(self, folded: Folded, largest_logit: float) -> None:
+        layers = range(len(folded.layers))
+        names = {*self.own, *(f"blocks.{i}.{site}" for i in layers for site in REUSED)}
+        final, stepped = run_steps(folded, self.toks, names)
+        self.unembed = folded.unembed.columns(self.readout.columns)
+        logits = self.unembed(final[None, :, self.readout.positions])
 
-    def window(self, position: int) -> int:
-        """Where a rerun can start if nothing before `position` is edited. Edits see the rest."""
-        return position if self.folded is not None and self.folded.causal else 0
+        def matches(score: float) -> bool:
+            pairs = ((stepped[name], own[0]) for name, own in self.own.items())
+            return agree(self.model, logits, self.logits, largest_logit, score) and all(
+                agree(self.model, ours, own, score=score) for ours, own in pairs
+            )
+
+        if matches(0.0) or matches(_largest_score(folded, stepped)):
+            self.folded, self.logits = folded, logits
+            self.cache = {name: activation[None] for name, activation in stepped.items()}
+            self.hidden = [folded.hidden(layer, self.toks) for layer in layers]
+
+    def donated_by(self, other: "Rerun") -> dict[str, Tensor]:
+        """Another run's own activations, ready to be patched into this one.
+
+        The fast pass rounds differently from the model. So it is given the difference between the
+        model's two runs, which is exactly zero wherever the inputs lead to the same activation.
+        """
+        if self.folded is None:
+            return other.own
+        return {name: (x - self.own[name]).add_(self.cache[name]) for name, x in other.own.items()}
+
+    @property
+    def skips_earlier_positions(self) -> bool:
+        """Whether a rerun can start at the first position that is edited."""
+        return self.folded is not None and self.folded.causal
 
     def __call__(
-        self, edits: Edits, copies: int = 1, start: int = 0, early: Edits | None = None
+        self, edits: Edits, copies: int = 1, span: slice = EVERYWHERE, early: Edits | None = None
     ) -> Logits:
-        """Narrowed logits. `early` edits act before the user's hooks, and `edits` after them."""
+        """Narrowed logits. `early` edits act before the user's hooks, and `edits` after them.
+
+        Edits see only the positions in `span`. Only edits of one layer may stop short of the end.
+        """
         if self.folded is None:
             return self._through_model(edits, copies, early or {})
-        wanted = range(self.toks.shape[1])[self.readout.positions]
-        shown = slice(max(0, wanted.start - start), max(0, wanted.stop - start))
-        final = self._through_steps(self.folded, (early or {}, edits), start, shown)
-        new = self.unembed(final).expand(copies, -1, -1, -1)
-        if start <= wanted.start:
-            return new
-        return torch.cat(
-            [self.logits[:, :, : start - wanted.start].expand(copies, -1, -1, -1), new], 2
-        )
+        resumed = Resumed(self.folded, self.cache, self.hidden, (early or {}, edits), span)
+        final = resumed.run(self._shown(span.start))
+        return self._unembedded(final, span.start).expand(copies, -1, -1, -1)
 
-    def from_final(self, edit: Callable[[Tensor], Tensor]) -> Logits:
+    def from_final(self, edit: Callable[[Tensor], Tensor], span: slice) -> Logits:
         """The logits when only the finished stream is edited, which needs no block."""
-        return self.unembed(edit(self.cache[self.final])[:, :, self.readout.positions])
+        final = edit(self.cache[self.final][:, :, span])
+        return self._unembedded(final[:, :, self._shown(span.start)], span.start)
 
-    def _through_steps(
-        self, folded: Folded, stages: Sequence[Edits], start: int, shown: slice
-    ) -> Float[Tensor, "copy batch shown d_model"]:
-        def hook(layer: int, site: str, x: Tensor) -> Tensor:
-            for stage in stages:
-                if (edit := stage.get(f"blocks.{layer}.{site}")) and (new := edit(x)) is not None:
-                    x = new
-            return x
+    def _shown(self, start: int) -> slice:
+        """The positions whose logits are wanted, counted from `start`."""
+        wanted = range(self.toks.shape[1])[self.readout.positions]
+        return slice(max(0, wanted.start - start), max(0, wanted.stop - start))
 
-        def edited(layer: int, sites: Sequence[str]) -> bool:
-            return any(f"blocks.{layer}.{site}" in stage for stage in stages for site in sites)
-
-        def known(layer: int, site: str, positions: slice) -> Tensor:
-            return self.cache[f"blocks.{layer}.{site}"][:, :, positions]
-
-        first = min(layer_of(name) for stage in stages for name in stage)
-        resid, before = known(first, "hook_resid_pre", slice(start, None)), slice(start)
-        for index, layer in list(enumerate(folded.layers))[first:]:
-            here, past = partial(hook, index), None
-            if index == first and not edited(index, BEFORE_MIXING):
-                z = here("attn.hook_z", known(index, "attn.hook_z", slice(start, None)))
-                resid = finish_step(layer, resid, z.flatten(-2), here)
-                continue
-            if start:
-                past = known(index, "attn.hook_k", before), known(index, "attn.hook_v", before)
-            hidden = self.hidden[index][:, :, start:]
-            if layer is folded.layers[-1] and not edited(index, AFTER_MIXING):
-                return block_step(layer, resid, hidden, past, here, shown)[0]
-            resid = block_step(layer, resid, hidden, past, here)[0]
-        return resid[:, :, shown]
+    def _unembedded(self, final: Tensor, start: int) -> Logits:
+        """The logits of the shown positions, after those of any wanted ones before `start`."""
+        logits, unchanged = self.unembed(final), start - (self.readout.position or 0)
+        if unchanged <= 0:
+            return logits
+        return torch.cat([self.logits[:, :, :unchanged].expand(len(logits), -1, -1, -1), logits], 2)
 
     def _through_model(self, edits: Edits, copies: int, early: Edits) -> Logits:
         def stacked(edit: Edit, x: Tensor) -> Tensor | None:
@@ -156,34 +166,55 @@ class Rerun:
 
         before, after = ({k: partial(stacked, e) for k, e in x.items()} for x in (early, edits))
         with editing(self.model, before, first=True), editing(self.model, after):
-            logits = self.model(self.toks.repeat(copies, 1))
-        if logits.ndim == 2:
+            logits = forward(self.model, self.toks.repeat(copies, 1))
+        return self._narrow(logits).unflatten(0, (copies, -1))
+
+    def _narrow(self, logits: Tensor) -> Tensor:
+        if logits.ndim == 2:  # A pair model answers once.
             logits = logits[:, None].expand(-1, self.toks.shape[1], -1)
-        return self.readout.narrow(logits).unflatten(0, (copies, -1))
+        return self.readout.narrow(logits)
 
 
-def view_for(model: Model, toks: Tensor, names: Collection[str]) -> Folded | None:
-    """Folded weights, if block steps reproduce the model and offer all these hooks."""
+def _largest_score(folded: Folded, cache: Mapping[str, Tensor]) -> float:
+    scores = []
+    for index, layer in enumerate(folded.layers):
+        q, k = (cache[f"blocks.{index}.attn.hook_{side}"] for side in "qk")
+        scores.append(largest_score(q, k, layer.attention_scale))
+    return max(scores)
+
+
+def view_for(model: Model, length: int, names: Collection[str]) -> Folded | None:
+    """Folded weights, if the fast pass is allowed for the model and offers all these hooks."""
     offered = all(
         layer_of(name) >= 0 and name.split(".", 2)[2] in BEFORE_MIXING + AFTER_MIXING
         for name in names
     )
-    return fast_view(model, toks) if offered and not isinstance(model, PairModel) else None
+    if not offered or isinstance(model, PairModel):
+        return None
+    try:
+        folded = fold(model, length)
+        return folded if allows_fast_pass(model, folded) else None
+    except UnsupportedError:  # The model's own pass needs none of its weights to be readable.
+        return None
 
 
-def row_chunks(model: Model, toks: Tensor, metric: Metric) -> Iterator[slice]:
-    """A user's own metric sees all rows at once."""
-    step = max(1, rows_per_chunk(model, toks) // 4)
-    if metric.custom is not None:
-        need = 2**26 * len(toks) / step
-        require_memory("A run for your own metric", need, "Pass fewer inputs, or a named metric.")
-        step = len(toks)
-    return (slice(first, first + step) for first in range(0, len(toks), step))
+def chunks_of(model: Model, metric: Metric) -> Iterator[list[Part]]:
+    """The inputs a few at a time. A user's own metric sees them all at once."""
+
+    def most_rows(toks: Tensor) -> int:
+        return max(1, rows_per_chunk(model, toks) // 4)
+
+    if metric.custom is None:
+        return ([part] for part in metric.request.parts(most_rows))
+    batch = metric.request.batch
+    need = 2**26 * len(batch) / most_rows(batch.toks)
+    require_memory("A run for your own metric", need, "Pass fewer inputs, or a named metric.")
+    return iter([list(metric.request.parts())])
 
 
-def gradient(value: Float[Tensor, " copy"], weights: Tensor, metric: Metric) -> Tensor:
-    if not value.requires_grad or metric.name == "kl":
+def gradients(value: Float[Tensor, " copy"], weights: list[Tensor], metric: Metric) -> list[Tensor]:
+    if not value.requires_grad or (metric.name == "kl" and metric.custom is None):
         raise InputError(
             f"The metric {metric.name} has no useful gradient. Try margin or a target."
         )
-    return torch.autograd.grad(value.sum(), weights)[0]
+    return list(torch.autograd.grad(value.sum(), weights))

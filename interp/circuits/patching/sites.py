@@ -7,14 +7,17 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from interp.circuits.patching.rerun import layer_of
-from interp.errors import InputError, TooLargeError, unknown
+from interp.circuits.patching.resuming import layer_of
+from interp.errors import InputError, TooLargeError, UnsupportedError, unknown
+from interp.models.hooks import editing, without_hooks
+from interp.models.modules import weight_of
 from interp.models.pair_model import PairModel
 from interp.models.pair_start import find_slots
 from interp.models.routes import pose
-from interp.models.running import run_cached
-from interp.models.transformer import Model
+from interp.models.running import forward, inspecting, run_cached
+from interp.models.transformer import Model, is_bridge
 from interp.results import find_label
+from interp.tasks.batch import Batch
 from interp.tasks.search.layout import size_of
 from interp.tasks.search.question import Question
 
@@ -30,6 +33,7 @@ TRANSFORMER_AXES = {
     },
 }
 PAIR_AXES = ("u", "v", "channel")
+ALONG_THE_INPUT = ("position", "key")
 
 
 def hooks_at(model: Model, toks: Tensor, site: str) -> tuple[list[str], tuple[str, ...]]:
@@ -46,25 +50,52 @@ def hooks_at(model: Model, toks: Tensor, site: str) -> tuple[list[str], tuple[st
             if not (model.cfg.attn_only and "mlp" in name)
         }
     names = [name for name in axes if f".{name}".endswith((f".{site}", f".hook_{site}"))]
+    if not axes:
+        raise UnsupportedError("A model with no layers has no site to patch.")
     if not names:
         raise unknown("site", site, dict.fromkeys(name.split("hook_")[1] for name in axes))
     return names, axes[names[0]]
 
 
+def require_writable(model: Model, toks: Int[Tensor, "1 pos"], name: str) -> None:
+    """Refuse a hook that would take a patch and drop it, as some of a bridge's do."""
+    if (
+        name.endswith("mlp.hook_post")
+        and weight_of(model, name.replace("hook_post", "W_out")) is None
+    ):
+        raise UnsupportedError("This kind of MLP has no one layer of neurons. Patch mlp_out.")
+    if not is_bridge(model):
+        return
+    spoil = {name: lambda activation: torch.full_like(activation, torch.nan)}
+    with inspecting(model), without_hooks(model), editing(model, spoil):
+        if not forward(model, toks).isnan().any():
+            raise UnsupportedError(
+                f"This model shows {name} but never reads it back, so a patch there would do "
+                "nothing. Patch another site, such as q, k or z."
+            )
+
+
 class Cells:
-    """One cell for each combination of labels on the `by` axes, all within `at`."""
+    """One cell for each combination of labels on the `by` axes, all within `at`.
+
+    Where inputs differ in length, a negative position stays negative, and counts from each input's
+    own end. A cell leaves alone any input that does not reach its position.
+    """
 
     def __init__(
         self,
         model: Model,
         inputs: Any,
-        toks: Int[Tensor, "batch pos"],
+        batch: Batch,
         site: str,
         by: str | Sequence[str] | None,
         at: Mapping[str, Any] | None,
     ) -> None:
+        toks = batch.toks
         names, self.inner = hooks_at(model, toks, site)
-        sizes = run_cached(model, toks[:1], names[:1])[1][names[0]].shape[1:]
+        longest = toks[batch.lengths.argmax(), None]
+        sizes = run_cached(model, longest, names[:1])[1][names[0]].shape[1:]
+        require_writable(model, longest, names[0])
         labels: dict[str, Any] = {"layer": [layer_of(name) for name in names]}
         labels |= {axis: range(size) for axis, size in zip(self.inner, sizes, strict=True)}
         if isinstance(model, PairModel):
@@ -78,10 +109,16 @@ class Cells:
         for axis in (*by, *at):
             if axis not in labels:
                 raise unknown(f"axis of {site}", axis, labels)
-        self.chosen = {
-            axis: _choose(axis, at.get(axis, known), known) for axis, known in labels.items()
+        self.chosen = {}
+        for axis, known in labels.items():
+            chosen = _choose(axis, at.get(axis, known), known)
+            from_own_end = batch.is_ragged and axis in ALONG_THE_INPUT
+            indices = chosen if from_own_end else [index % len(known) for index in chosen]
+            self.chosen[axis] = torch.tensor(list(dict.fromkeys(indices)))
+        self.axes = {
+            axis: [i if i < 0 else labels[axis][i] for i in self.chosen[axis].tolist()]
+            for axis in by
         }
-        self.axes = {axis: [labels[axis][i] for i in self.chosen[axis].tolist()] for axis in by}
         self.shape = torch.Size(map(len, self.axes.values()))
         if self.shape.numel() > MAX_CELLS:
             raise TooLargeError(
@@ -96,45 +133,57 @@ class Cells:
         """Each cell's index along each `by` axis of the activation."""
         self.limited = [axis for axis in self.inner if axis in by or axis in at]
 
-    def first(self, axis: str, cells: Int[Tensor, " cell"]) -> Int[Tensor, " cell"]:
-        """The lowest index that each cell touches along an axis."""
-        if axis in self.places:
-            return self.places[axis][cells]
-        return torch.full_like(cells, int(self.chosen[axis].min()) if axis in self.chosen else 0)
+    def reach(
+        self, axis: str, cells: Int[Tensor, " cell"], size: int
+    ) -> tuple[Int[Tensor, " cell"], Int[Tensor, " cell"]]:
+        """The lowest and the highest index that each cell touches, along an axis of this size."""
+        indices = self.places[axis][cells, None] if axis in self.places else self.chosen[axis][None]
+        indices = indices.where(indices >= 0, indices + size).clamp(0, size - 1)
+        return indices.amin(1).expand(len(cells)), indices.amax(1).expand(len(cells))
+
+    def first_layers(self, cells: Int[Tensor, " cell"]) -> Int[Tensor, " cell"]:
+        """For each cell, the key in `names` of the first hook that it patches."""
+        return self.reach("layer", cells, max(self.names) + 1)[0]
 
     def mask(self, cells: Tensor, sizes: Sequence[int]) -> Bool[Tensor, "cell 1 *inner"]:
         """What each cell covers in an activation of its layer. Whole axes have size 1."""
         mask = torch.ones(len(cells), 1, *[1] * len(sizes), dtype=torch.bool)
         for axis in self.limited:
             dim = self.inner.index(axis)
-            wanted = (
-                self.places[axis][cells, None] if axis in self.places else self.chosen[axis][None]
-            )
-            along = (torch.arange(sizes[dim])[:, None] == wanted[:, None]).any(2)
+            if axis in self.places:
+                along = _one_hot(self.places[axis][cells], sizes[dim])
+            else:
+                along = _one_hot(self.chosen[axis], sizes[dim]).any(0, keepdim=True)
             mask = mask & along.view(len(along), 1, *[1] * dim, -1, *[1] * (len(sizes) - dim - 1))
         return mask
 
-    def totals(self, values: Tensor, sizes: Sequence[int]) -> Tensor:
+    def totals(self, values: Tensor) -> Tensor:
         """From values [chosen layer, *inner] to their sum over each cell."""
+        for dim, axis in enumerate(self.inner, start=1):
+            if axis in self.limited:
+                covered = _one_hot(self.chosen[axis], values.shape[dim])
+                covered = covered if axis in self.axes else covered.any(0, keepdim=True)
+                values = (values.movedim(dim, -1) @ covered.T.to(values)).movedim(-1, dim)
         order = ["layer", *self.inner]
-        for dim, (axis, size) in enumerate(zip(self.inner, sizes, strict=True), start=1):
-            chosen = self.chosen[axis].to(values.device)  # A chunk of small graphs has fewer slots.
-            padded = torch.cat([values, torch.zeros_like(values.narrow(dim, 0, 1))], dim)
-            values = padded.index_select(dim, chosen.clamp(max=size))
         values = values.movedim([order.index(axis) for axis in self.axes], [*range(len(self.axes))])
         return values.reshape(*self.shape, -1).sum(-1)
 
 
-def _choose(axis: str, wanted: Any, labels: Sequence[Any]) -> Int[Tensor, " chosen"]:
+def _one_hot(indices: Int[Tensor, " chosen"], size: int) -> Bool[Tensor, "chosen size"]:
+    """Negative indices count from the end, and one that is out of range marks nothing."""
+    return indices.where(indices >= 0, indices + size)[:, None] == torch.arange(size)
+
+
+def _choose(axis: str, wanted: Any, labels: Sequence[Any]) -> list[int]:
+    """The index of each wanted label. On a numbered axis, a negative one stays as it is."""
     wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
     wanted = wanted if isinstance(wanted, list | tuple | range) else [wanted]
     if not wanted:
         raise InputError(f"at= chooses nothing along {axis}.")
-    from_end = isinstance(labels, range)
-    indices = [
-        len(labels) + label
-        if from_end and isinstance(label, int) and -len(labels) <= label < 0
+    is_numbered = isinstance(labels, range)
+    return [
+        label
+        if is_numbered and isinstance(label, int) and -len(labels) <= label < 0
         else find_label(axis, label, labels)
         for label in wanted
     ]
-    return torch.tensor(list(dict.fromkeys(indices)))

@@ -1,40 +1,38 @@
-"""A Transformer as a graph of writers and readers, and a run with any of its edges patched.
-
-A reader sees the stream plus, for each patched edge into it, the writer's corrupt output less its
-present one. Its norm is then taken afresh.
-"""
+"""A Transformer as a graph: what writes to the residual stream, and what reads it later."""
 
 import re
-from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.circuits.exactness import require_agreement
-from interp.circuits.folded import fold, normalise
-from interp.circuits.patching.metrics import Logits, Metric
-from interp.circuits.patching.rerun import Rerun, layer_of, view_for
+from interp.circuits.folded import fold
+from interp.circuits.patching.resuming import layer_of
+from interp.circuits.pieces import find_obstacle
+from interp.circuits.trust import allows_fast_pass
 from interp.errors import LabelError, UnsupportedError
-from interp.models.running import Edit, recorders
+from interp.models.config_fields import Piece
 from interp.models.transformer import Model
 from interp.results import plain_label
 
 Weights = Float[Tensor, "copy writer reader"]
 """How far each edge is patched, from 0 to 1."""
 
+READERS = (Piece.QUERIES_AND_KEYS, Piece.VALUES, Piece.MLP)
+"""What edge patching computes for itself, even when the model runs the rest."""
+
 
 class Wiring:
-    def __init__(self, model: Model, toks: Tensor) -> None:
-        self.model, self.folded = model, fold(model)
-        self.folded.require("Edge patching", self.folded.path_obstacle)
-        shares_keys = getattr(model.cfg, "n_key_value_heads", None) not in (
-            None,
-            self.folded.n_heads,
-        )
-        if shares_keys or any(x.has_mlp and x.mlp is None for x in self.folded.layers):
-            raise UnsupportedError("Edge patching covers neither shared keys nor this kind of MLP.")
+    """Where heads share keys and values, `1.0.k` and `1.0.v` count the key heads."""
+
+    def __init__(self, model: Model, length: int) -> None:
+        self.model, self.folded = model, fold(model, length)
+        if not self.folded.layers:
+            raise UnsupportedError("A model with no layers has no edges to patch. Use patch.")
+        self.view = self.folded if allows_fast_pass(model, self.folded) else None
+        if self.view is None:
+            refuse(find_obstacle(model, self.folded, (*READERS, Piece.WRITES)))
         self.writers, self.readers = ["embed"], list[str]()
         self.written = {"blocks.0.hook_resid_pre": slice(0, 1)}
         """The writers whose output is at each hook."""
@@ -43,16 +41,16 @@ class Wiring:
         self.upstream: list[int] = []
         """How many writers come before each reader."""
         for index, layer in enumerate(self.folded.layers):
-            heads, before = [f"{index}.{h}" for h in range(self.folded.n_heads)], len(self.writers)
-            for side in "qkv":
-                self._reads(f"{index}.attn.hook_{side}", [f"{h}.{side}" for h in heads], before)
-            self._writes(f"{index}.attn.hook_z", heads)
+            before = len(self.writers)
+            for side, reader in layer.sides.items():
+                labels = [f"{index}.{head}.{side}" for head in range(len(reader.raw_weight))]
+                self._reads(f"{index}.attn.hook_{side}", labels, before)
+            self._writes(f"{index}.attn.hook_z", [f"{index}.{h}" for h in range(layer.n_heads)])
             if layer.has_mlp:
                 sees = before if layer.parallel else len(self.writers)
                 self._reads(f"{index}.hook_mlp_out", [f"mlp{index}"], sees)
                 self._writes(f"{index}.hook_mlp_out", [f"mlp{index}"])
         self._reads(f"{len(self.folded.layers) - 1}.hook_resid_post", ["logits"], len(self.writers))
-        self.view = view_for(model, toks, [*self.read, *self.written])
 
     def _reads(self, hook: str, labels: list[str], upstream: int) -> None:
         self.read[f"blocks.{hook}"] = slice(len(self.readers), len(self.readers) + len(labels))
@@ -75,19 +73,37 @@ class Wiring:
 
     def find(self, label: str) -> list[str]:
         """The edges that a label names. A head without `.q`, `.k` or `.v` stands for all three."""
-        text = plain_label(label)
-        found = [f"{text}.{side}" for side in "qkv"] if re.search(r">\d+\.\d+$", text) else [text]
-        if found[0] in self.edges:
-            return found
-        writer, _, reader = found[0].partition("->")
-        if writer in self.writers and reader in self.readers:
+        writer, _, stop = plain_label(label).partition("->")
+        readers = self._readers_of(stop)
+        if f"{writer}->{readers[0]}" in self.edges:
+            return [f"{writer}->{reader}" for reader in readers]
+        if writer in self.writers and readers[0] in self.readers:
             raise LabelError(
-                f"The edge {label!r} cannot exist: {reader} reads before {writer} writes."
+                f"The edge {label!r} cannot exist: {readers[0]} reads before {writer} writes."
             )
+        first = self.folded.layers[0]
+        shared = f" Keys and values count the {first.n_key_heads} key heads."
         raise LabelError(
             f"Unknown edge {label!r}. Expected a writer ({self.writers[0]} to {self.writers[-1]}), "
             f"'->', and a later reader ({self.readers[0]} to logits)."
+            + (shared if first.n_key_heads < first.n_heads else "")
         )
+
+    def _readers_of(self, stop: str) -> list[str]:
+        if not (match := re.fullmatch(r"(\d+)\.(\d+)", stop)) or stop not in self.writers:
+            return [stop]
+        shared = f"{match[1]}.{self.folded.layers[int(match[1])].key_head_of(int(match[2]))}"
+        return [f"{stop}.q", f"{shared}.k", f"{shared}.v"]
+
+    def writers_of(self, stop: str) -> list[str]:
+        """What a stop of a path writes through. Shared keys feed every head that uses them."""
+        if not (match := re.fullmatch(r"(\d+)\.(\d+)\.([qkv])", stop)) or stop not in self.readers:
+            return [stop]
+        if match[3] == "q":
+            return [f"{match[1]}.{match[2]}"]
+        layer = self.folded.layers[int(match[1])]
+        users = [head for head in range(layer.n_heads) if layer.key_head_of(head) == int(match[2])]
+        return [f"{match[1]}.{head}" for head in users]
 
     def weights(self, edges: list[list[str]]) -> Weights:
         """One copy for each set of edges."""
@@ -105,81 +121,6 @@ class Wiring:
         return written.unflatten(2, x.shape[1:3])
 
 
-class WiredRun:
-    """One chunk of inputs, ready to take any edges from another."""
-
-    def __init__(self, wiring: Wiring, base: Tensor, donor: Tensor, metric: Metric) -> None:
-        self.wiring = wiring
-        self.run, self.other = (
-            Rerun(wiring.model, wiring.view, toks, metric).record(wiring.written)
-            for toks in (base, donor)
-        )
-        self.donated: Mapping[str, Tensor] = self.other.cache
-        self._differences: dict[str, Tensor] = {}
-
-    def check(self) -> None:
-        """With every edge patched, the run must be the donor's."""
-        everything = self(self.wiring.possible[None].to(self.run.logits))[0]
-        scale = 10 * float(self.run.logits.abs().max())
-        require_agreement(self.wiring.model, "Edge patching", everything, self.other.logits, scale)
-
-    def donate(self, activations: Mapping[str, Tensor]) -> None:
-        """Take patches from these activations from now on."""
-        self.donated, self._differences = activations, {}
-
-    def __call__(
-        self, weights: Weights, keep: str | None = None
-    ) -> tuple[Logits, dict[str, Tensor]]:
-        """The logits, and the activations that were needed on the way, `keep` among them."""
-        wiring = self.wiring
-        used = wiring.possible if weights.requires_grad else weights.any(0).cpu()
-        reading = [hook for hook, readers in wiring.read.items() if used[:, readers].any()]
-        if not reading:
-            return self.run.logits.expand(len(weights), -1, -1, -1), self.run.cache
-        first_reader = int(used.any(0).nonzero()[0])
-        settled = wiring.upstream[first_reader]  # Writers that no patch can reach.
-        live: dict[str, Tensor] = {}
-        moved: dict[str, Tensor] = {}
-
-        def difference(hook: str) -> Tensor:
-            unmoved = wiring.written[hook].stop <= settled
-            known, now = (self._differences, self.run.cache) if unmoved else (moved, live)
-            if hook not in known:
-                known[hook] = wiring.outputs(hook, self.donated[hook] - now[hook])
-            return known[hook]
-
-        def shift(readers: Tensor) -> Float[Tensor, "copy reader batch pos d_model"]:
-            total = None
-            for hook, writers in wiring.written.items():
-                if used[writers][:, readers].any():
-                    change, share = difference(hook), weights[:, writers][:, :, readers].mT
-                    part = (share @ change.flatten(2)).unflatten(2, change.shape[2:])
-                    total = part if total is None else total + part
-            return torch.as_tensor(total)
-
-        def edit(hook: str, x: Tensor) -> Tensor:
-            block, readers = f"blocks.{layer_of(hook)}", wiring.read[hook]
-            units = used[:, readers].any(0).nonzero()[:, 0]
-            layer, change = wiring.folded.layers[layer_of(hook)], shift(units + readers.start)
-            if hook.endswith("resid_post"):
-                return x + change[:, 0]
-            stream = live[f"{block}.hook_resid_pre"]
-            if hook.endswith("mlp_out") and layer.mlp is not None:
-                stream = stream if layer.parallel else stream + live[f"{block}.hook_attn_out"]
-                return layer.mlp(stream + change[:, 0])
-            side = getattr(layer, hook[-1])
-            normed = normalise(side.norm, stream[:, None] + change).flatten(2, 3)
-            new = (normed @ side.W[units] + side.b[units, None]).unflatten(2, x.shape[1:3])
-            x = x.expand(len(weights), -1, -1, -1, -1).clone()
-            x[:, :, :, units] = new.movedim(1, 3)
-            return x
-
-        needed = {h for h, w in wiring.written.items() if w.stop > settled and used[w].any()}
-        for hook in reading:
-            parts = ("resid_pre", "attn_out")[: 1 + hook.endswith("mlp_out")]
-            needed |= {f"blocks.{layer_of(hook)}.hook_{part}" for part in parts}
-        writes: dict[str, Edit] = {hook: partial(edit, hook) for hook in reading}
-        notes = recorders(needed | ({keep} if keep else set()), live)
-        if reading[0].endswith("resid_post") and self.run.folded is not None:
-            return self.run.from_final(partial(edit, reading[0])), live
-        return self.run(notes, len(weights), early=writes), live
+def refuse(obstacle: str | None) -> None:
+    if obstacle is not None:
+        raise UnsupportedError(f"Edge patching would not be exact: {obstacle}.")

@@ -1,0 +1,52 @@
+"""Real models with rotary positions, parallel blocks, grouped keys and gated MLPs."""
+
+import pytest
+import torch
+
+import interp
+from interp.circuits.folded import fold
+from interp.circuits.patching.rerun import Rerun
+from interp.circuits.readout import Readout
+from interp.circuits.trust import allows_fast_pass
+from tests.architectures.hook_loops import Case, at, edge_edits, put
+from tests.helpers import assert_close, load_bridge
+
+pytestmark = pytest.mark.gpt2
+CLEAN = [
+    "When Mary and John went to the store, John gave a drink to",
+    "Then Tom gave Ann a book. Ann thanked",
+]
+CORRUPT = [
+    "When Mary and John went to the store, Mary gave a drink to",
+    "Then Ann gave Tom a book. Tom thanked",
+]
+
+
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_against_hook_loops(name):
+    model = load_bridge(name)
+    clean, corrupt = ([model.to_tokens(x)[0].tolist() for x in side] for side in (CLEAN, CORRUPT))
+    case, gap = Case(model, model, clean, corrupt, precision=1e-3), {"target": 1, "versus": 2}
+    toks, folded = torch.tensor(clean[:1]), fold(model, 20)
+    assert allows_fast_pass(model, folded)
+    assert Rerun(model, folded, toks, Readout(3, None, ()), ()).folded is folded
+
+    site = "blocks.2.attn.hook_k"
+    keys = interp.patch(model, model.to_tokens(CLEAN), CORRUPT, site, by="head", **gap)
+    index = ..., 1, slice(None)
+    case.close(keys[1], case.mean_change(lambda a, b: {site: put(index, at(model, b, site))}))
+
+    named = ["embed->0.1.k", "mlp0->2.3.q", "1.2->3.2.v", "0.1->mlp1", "3.0->logits", "embed->mlp0"]
+    effects = interp.patch_edges(model, CLEAN, CORRUPT, named, **gap)
+    for edge in named:
+        case.close(effects[edge], case.mean_change(lambda a, b, e=edge: edge_edits(case, a, b, e)))
+    assert effects.values.abs().max() > 0.01
+    assert interp.patch_edges(model, CLEAN, CLEAN, named, **gap).values.abs().max() < 1e-3
+
+    scores = interp.attention_by_path(model, CLEAN[0], "2.3", max_length=1)
+    pattern = scores.values.sum((0, 1)).masked_fill(~scores.visible, -torch.inf).softmax(-1)
+    assert_close(pattern, at(model, toks, "blocks.2.attn.hook_pattern")[:, 3], 5e-3)
+
+    dla = interp.dla_by_path(model, CLEAN, position=-1, top_k=10, **gap)
+    own = torch.stack([model(text)[0, -1, 1] - model(text)[0, -1, 2] for text in CLEAN])
+    case.close(dla.values.sum(0), own)
