@@ -11,6 +11,7 @@ from benchmarks.harness import table
 TIMINGS = {
     "targets": cases.targets,
     "gpt2": cases.gpt2,
+    "architectures": cases.architectures,
     "transformers": cases.transformers,
     "graphs": cases.graphs,
     "commands": interfaces.commands,

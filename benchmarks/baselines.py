@@ -1,10 +1,10 @@
-"""The same work done the usual way, on TransformerLens 3."""
+"""The same work done as fast as a skilled user would do it, on TransformerLens 3."""
 
+import functools
 import itertools
 from collections import Counter
 
 import torch
-from transformer_lens import patching
 
 
 def forward(model, toks, rows=500):
@@ -13,22 +13,22 @@ def forward(model, toks, rows=500):
         model(chunk)
 
 
-def with_split_inputs(model):
-    model.cfg.use_attn_result = model.cfg.use_split_qkv_input = True
-    return model
+def cached(model, toks, *endings):
+    """Only the activations that are needed, and no logits."""
+    wanted = [name for name in model.hook_dict if name.endswith(endings)]
+    return model.run_with_cache(toks, names_filter=wanted, return_type=None)[1]
 
 
 def textbook_attribution(model, toks):
-    """Cache everything, and carry each path through d_model."""
-    cache = with_split_inputs(model).run_with_cache(toks)[1]
+    """Carry each path through d_model, on weights whose norms are already folded."""
+    cache = cached(model, toks, "blocks.0.hook_resid_pre", "hook_scale", "hook_pattern")
     streams = [cache["blocks.0.hook_resid_pre"]]
-    for layer in range(model.cfg.n_layers):
-        scale, pattern = cache["scale", layer, "ln1"][:, :, 0], cache["pattern", layer]
-        for x, head in itertools.product(list(streams), range(model.cfg.n_heads)):
-            streams.append(
-                pattern[:, head] @ (x / scale @ model.W_V[layer, head]) @ model.W_O[layer, head]
-            )
-    return torch.stack([x / cache["ln_final.hook_scale"] @ model.W_U for x in streams])
+    for layer, block in enumerate(model.blocks):
+        scale, pattern = cache["scale", layer, "ln1"], cache["pattern", layer]
+        for x in [x / scale for x in streams]:
+            for head in range(model.cfg.n_heads):
+                streams.append(pattern[:, head] @ (x @ block.attn.W_V[head]) @ block.attn.W_O[head])
+    return torch.stack([x @ model.W_U for x in streams]) / cache["ln_final.hook_scale"]
 
 
 def label_in_a_loop(toks, none):
@@ -41,41 +41,86 @@ def label_in_a_loop(toks, none):
     return labels
 
 
-def last_logit_gap(logits):
+def last_gap(model, toks, resid, layer, hooks):
+    """The last logit difference with these hooks on.
+
+    A plain loop runs the whole model. A tuned one, given the stream `resid`, starts at the hooked
+    layer and unembeds the last position alone. A bridge can do neither.
+    """
+    if resid is None:
+        logits = model.run_with_hooks(toks, fwd_hooks=hooks)
+    else:
+        depth = {"start_at_layer": layer, "stop_at_layer": model.cfg.n_layers}
+        final = model.run_with_hooks(resid, fwd_hooks=hooks, **depth)[:, -1:]
+        logits = model.ln_final(final) @ model.W_U[:, :3]
     return (logits[:, -1, 1] - logits[:, -1, 2]).mean()
 
 
-def head_by_position(model, clean, corrupt, metric=last_logit_gap, cells=None):
-    cache = model.run_with_cache(clean)[1]
-    if cells is None:
-        return patching.get_act_patch_attn_head_out_by_pos(model, corrupt, cache, metric)
-    setter = patching.layer_pos_head_vector_patch_setter
-    return patching.generic_activation_patch(
-        model, corrupt, cache, metric, setter, "z", index_df=cells
-    )
+def head_by_position(model, clean, corrupt, stride=1, tuned=True):
+    """One hooked run for each cell, or for each `stride`th cell."""
+    donor, own = cached(model, clean, "hook_z"), cached(model, corrupt, "hook_resid_pre")
+    sizes = model.cfg.n_layers, model.cfg.n_heads, clean.shape[1]
+    effects = []
+    for layer, head, position in [*itertools.product(*map(range, sizes))][::stride]:
+        name = f"blocks.{layer}.attn.hook_z"
+
+        def patch(z, hook, place=(slice(None), position, head), new=donor[name]):
+            z[place] = new[place]
+            return z
+
+        resid = own[f"blocks.{layer}.hook_resid_pre"] if tuned else None
+        effects.append(last_gap(model, corrupt, resid, layer, [(name, patch)]))
+    return torch.stack(effects)
 
 
-def edges_one_at_a_time(model, clean, corrupt, edges, metric=last_logit_gap):
-    ours, theirs = (with_split_inputs(model).run_with_cache(toks)[1] for toks in (clean, corrupt))
+def edges_one_at_a_time(model, clean, corrupt, edges, tuned=True):
+    """One hooked run for each edge. Only its reader is recomputed, so no input is split by head."""
+    sites = "hook_resid_pre", "hook_z", "hook_attn_out", "hook_mlp_out", "hook_resid_post"
+    ours, theirs = (cached(model, toks, *sites) for toks in (clean, corrupt))
+
+    @functools.cache
+    def change(writer):
+        if writer == "embed":
+            return theirs["resid_pre", 0] - ours["resid_pre", 0]
+        if writer.startswith("mlp"):
+            return theirs["mlp_out", int(writer[3:])] - ours["mlp_out", int(writer[3:])]
+        layer, head = map(int, writer.split("."))
+        moved = theirs["z", layer][:, :, head] - ours["z", layer][:, :, head]
+        return moved @ model.blocks[layer].attn.W_O[head]
+
+    effects, depth = [], model.cfg.n_layers
     for writer, reader in (edge.split("->") for edge in edges):
-        name = (
-            "blocks.0.hook_resid_pre"
-            if writer == "embed"
-            else f"blocks.{writer[0]}.attn.hook_result"
-        )
-        at = ... if writer == "embed" else (..., int(writer[2]), slice(None))
-        change, site = (
-            theirs[name][at] - ours[name][at],
-            f"blocks.{model.cfg.n_layers - 1}.hook_resid_post",
-        )
-        if reader != "logits":
-            site = f"blocks.{reader[0]}.hook_{reader[4]}_input"
-            change = change[:, :, None] * torch.eye(model.cfg.n_heads)[int(reader[2]), :, None]
-        metric(
-            model.run_with_hooks(
-                clean, fwd_hooks=[(site, lambda x, hook, change=change: x + change)]
-            )
-        )
+        if reader == "logits":
+            resid = ours["resid_post", depth - 1] + change(writer)
+            hooks = [] if tuned else [(f"blocks.{depth - 1}.hook_resid_post", _put(resid))]
+            effects.append(last_gap(model, clean, resid if tuned else None, depth, hooks))
+            continue
+        layer = int(reader.removeprefix("mlp").split(".")[0])
+        resid = ours["resid_pre", layer]
+        hook = _reread(model.blocks[layer], layer, reader, resid + change(writer), ours)
+        effects.append(last_gap(model, clean, resid if tuned else None, layer, [hook]))
+    return torch.stack(effects)
+
+
+def _put(new):
+    return lambda x, hook: new
+
+
+def _reread(block, layer, reader, stream, cache):
+    """The hook that gives a reader's output for a changed stream."""
+    if reader.startswith("mlp"):
+        stream = stream if block.cfg.parallel_attn_mlp else stream + cache["attn_out", layer]
+        new = block.mlp(block.ln2(stream))
+        return f"blocks.{layer}.hook_mlp_out", _put(new)
+    _, head, side = reader.split(".")
+    names = (f"{kind}_{side.upper()}" for kind in "Wb")
+    W, b = (getattr(block.attn, f"_{x}", getattr(block.attn, x))[int(head)] for x in names)
+
+    def patch(x, hook):
+        x[:, :, int(head)] = block.ln1(stream) @ W + b
+        return x
+
+    return f"blocks.{layer}.attn.hook_{side}", patch
 
 
 def brute_force(model, task, toks):

@@ -1,18 +1,17 @@
 """What is timed. `targets` has rivals to beat; the rest check that cost follows size."""
 
-import itertools
 import tempfile
 from functools import partial as do
 from pathlib import Path
 
-import pandas as pd
 import torch
 
 import interp
 from benchmarks import baselines as usual
 from benchmarks.harness import Case
 from interp.training.recipe import TransformerRecipe
-from tests.helpers import IOI, load_gpt2
+from tests.architectures.configs import configured
+from tests.helpers import IOI, load_bridge, load_gpt2
 
 TASK, MODEL, PROPAGATOR = (
     interp.get_task("first-unique"),
@@ -21,7 +20,7 @@ TASK, MODEL, PROPAGATOR = (
 )
 GAP = {"target": 1, "versus": 2}
 SWEEP = {"by": ("layer", "head", "position"), "denoise": True}
-ONCE, LENS = "one forward pass", "transformer_lens.patching"
+ONCE, LOOP, PLAIN_LOOP = "one forward pass", "a tuned hook loop", "a plain hook loop"
 
 
 def search_question(vertices):
@@ -60,7 +59,7 @@ def targets():
             "patch, head by position",
             f"{size:,} sequences",
             do(interp.patch, MODEL, *pair, **SWEEP, **GAP),
-            LENS,
+            LOOP,
             do(usual.head_by_position, MODEL, *pair),
         )
         edges = interp.patch_edges(MODEL, *pair).axes["edge"]
@@ -68,7 +67,7 @@ def targets():
             "patch_edges",
             f"{size:,} sequences",
             do(interp.patch_edges, MODEL, *pair, **GAP),
-            "one hook at a time",
+            LOOP,
             do(usual.edges_one_at_a_time, MODEL, *pair, edges),
         )
     for max_len in (6, 7):
@@ -104,23 +103,53 @@ def gpt2():
         do(interp.dla_by_path, model, clean, position=-1, top_k=50, **names),
     )
     yield Case("full_ov_circuits", "factored", do(interp.full_ov_circuits, model))
-    cells = pd.DataFrame(itertools.product(range(12), range(clean.shape[1]), [0])).sample(
-        72, random_state=0
-    )
-    baseline = do(usual.head_by_position, model, clean, corrupt, cells=cells.reset_index(drop=True))
+    baseline = do(usual.head_by_position, model, clean, corrupt, stride=29)
     yield Case(
         "patch, head by position",
         "2,160 cells",
         do(interp.patch, model, clean, corrupt, **SWEEP, **names),
-        LENS,
+        LOOP,
         baseline,
-        72 / 2160,
+        75 / 2160,
     )
     yield Case(
         "patch_edges, estimate",
         "32,491 edges",
         do(interp.patch_edges, model, clean, corrupt, estimate=True, **names),
     )
+
+
+def architectures():
+    shape = {"n_layers": 3, "d_model": 64, "d_head": 16, "d_mlp": 256, "n_ctx": 16}
+    features = {
+        "rotary": {"positional_embedding_type": "rotary"},
+        "grouped": {"n_key_value_heads": 2},
+        "gated": {"gated_mlp": True, "act_fn": "silu"},
+    }
+    toks = torch.randint(23, (100, 16), generator=torch.Generator().manual_seed(0))
+    for name, feature in features.items():
+        model = configured(shape | feature)
+        edges = interp.patch_edges(model, toks[:1], toks[:1]).axes["edge"]
+        for size in (4, 100):
+            pair, label = (toks[:size], toks.roll(1, 0)[:size]), f"{name}, {size} sequences"
+            ours = do(interp.patch, model, *pair, **SWEEP, **GAP)
+            loop = do(usual.head_by_position, model, *pair)
+            yield Case("patch, head by position", label, ours, LOOP, loop)
+            ours = do(interp.patch_edges, model, *pair, **GAP)
+            loop = do(usual.edges_one_at_a_time, model, *pair, edges)
+            yield Case("patch_edges", label, ours, LOOP, loop)
+            yield Case("patch_edges", label, ours, PLAIN_LOOP, do(loop, tuned=False))
+    for name, stride in (("EleutherAI/pythia-14m", 5), ("HuggingFaceTB/SmolLM2-135M-Instruct", 97)):
+        model = load_bridge(name)
+        pair = model.to_tokens(IOI), model.to_tokens(IOI.replace(", John", ", Mary"))
+        cells = model.cfg.n_layers * model.cfg.n_heads * pair[0].shape[1]
+        ours = do(interp.patch, model, *pair, **SWEEP, **GAP)
+        loop = do(usual.head_by_position, model, *pair, stride, tuned=False)
+        label, share = (
+            f"{name.split('/')[1]}, {cells:,} cells",
+            len(range(0, cells, stride)) / cells,
+        )
+        yield Case("patch, head by position", label, ours, PLAIN_LOOP, loop, share)
 
 
 def transformer_tools(model, task, shape, n, cheap_only=False):

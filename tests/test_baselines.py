@@ -1,0 +1,34 @@
+"""A baseline does the same work as the tool that it is timed against."""
+
+import pytest
+import torch
+
+import interp
+from benchmarks import baselines
+from tests.architectures.configs import FEATURES, configured
+from tests.helpers import assert_close, needs_hooked_transformer, random_toks
+
+pytestmark = needs_hooked_transformer
+GAP = {"target": 1, "versus": 2}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("feature", ["Rotary positions", "Grouped keys", "Gated MLPs"])
+@pytest.mark.parametrize("tuned", [False, True])
+def test_hook_loops(feature, tuned):
+    model, pair = configured(FEATURES[feature]), (random_toks(0), random_toks(1))
+    offset = model.b_U[1] - model.b_U[2] if tuned else 0
+    by = ("layer", "head", "position")
+    cells = interp.patch(model, *pair, by=by, denoise=True, **GAP)
+    looped = baselines.head_by_position(model, *pair, tuned=tuned) + offset
+    assert_close(looped, cells.values.flatten() + cells.baseline, 1e-4)
+    edges = interp.patch_edges(model, *pair, **GAP)
+    looped = baselines.edges_one_at_a_time(model, *pair, edges.axes["edge"], tuned) + offset
+    assert_close(looped, edges.values + edges.baseline, 1e-4)
+
+
+@torch.no_grad()
+def test_textbook_attribution(model, toks):
+    theirs, ours = baselines.textbook_attribution(model, toks), interp.dla_by_path(model, toks)
+    assert_close(theirs.sum(0), ours.values[:-1].sum(0), 1e-4)
+    assert_close(theirs[-1], ours["0.2->1.2"], 1e-4)
