@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import networkx as nx
 import pandas as pd
 from jaxtyping import Int
 from torch import Tensor
@@ -30,17 +31,17 @@ class Posed(NamedTuple):
     ids: list[int]
 
 
-def pose(model: Model, question: Question | str | Tensor) -> Posed:
+def pose(model: Model, question: Question | str | Tensor | nx.Graph) -> Posed:
     require_model(model)
     if not (isinstance(model, PairModel) or isinstance(record_of(model).task, SearchTask)):
         raise InputError("This model does not answer search questions. Try 'propagator'.")
-    toks = as_tokens(model, question)
+    toks = as_tokens(model, Question.of(question) if isinstance(question, nx.Graph) else question)
     question = Question.of(question)
     by_id = {token: name for name, token in question.ids(size_of(toks.shape[1])).items()}
     return Posed(question, toks, [by_id[token] for token in sorted(by_id)], sorted(by_id))
 
 
-def vertex_logits(model: Model, question: Question | str) -> Labelled:
+def vertex_logits(model: Model, question: Question | str | nx.Graph) -> Labelled:
     """The logit of each vertex as the next step, under the question's own names."""
     posed = pose(model, question)
     logits = run_cached(model, posed.toks, ())[0][0]
@@ -55,15 +56,15 @@ class Step(NamedTuple):
     """Whether the goal can be reached that way, by the oracle."""
 
 
-def ask(model: Model, question: Question | str) -> Step:
+def ask(model: Model, question: Question | str | nx.Graph) -> Step:
     """The model's next step, with its probability among the question's vertices."""
     logits = vertex_logits(model, question)
-    probability, best = logits.values.double().softmax(0).max(0)
+    probability, best = logits.values.cpu().double().softmax(0).max(0)
     vertex = logits.axes["vertex"][int(best)]
     return Step(vertex, float(probability), vertex in Question.of(question).answers)
 
 
-def predict(model: Model, question: Question | str) -> Hashable:
+def predict(model: Model, question: Question | str | nx.Graph) -> Hashable:
     """The next vertex, under the question's own name.
 
     >>> import interp
@@ -95,7 +96,7 @@ class Route(Result):
         return pd.DataFrame(self.steps)
 
 
-def drive(model: Model, question: Question | str) -> Route:
+def drive(model: Model, question: Question | str | nx.Graph) -> Route:
     """Follow the model to the goal, asking afresh from each vertex that it reaches."""
     first = here = pose(model, question).question
     steps: list[Step] = []

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import interp
 from interp.errors import InputError, InterpError, TooLargeError
+from interp.tasks.search.edge_lists import Hints
 from interp.tasks.search.files import parse_graph
 
 EDGES = (("Home", "Old Mill"), ("Home", "Park"), ("Park", "Lake"))
@@ -52,7 +53,8 @@ def test_token_text(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["1 2\n2 3\n1 4", "a b\n1 2\n2 3\n1 4", "1.0,2\n2,3.0\n1,4", "1 2 {}\n2 3 {}\n1 4 {}"]
+    "text",
+    ["1 2\n2 3\n1 4", "from to\n1 2\n2 3\n1 4", "1.0,2\n2,3.0\n1,4", "1 2 {}\n2 3 {}\n1 4 {}"],
 )
 def test_numbered_vertices(text):
     assert parse_graph(text, "1", 3).edges == ((1, 2), (2, 3), (1, 4))
@@ -60,7 +62,7 @@ def test_numbered_vertices(text):
 
 def test_names_that_look_like_markers_or_headers():
     assert parse_graph("pad,E\nE,Q\nQ,P", "pad", "P").answers == ("E",)
-    assert parse_graph("u,v\nv,w\nu,x", "u", "w").answers == ("v",)
+    assert parse_graph("u,v\nv,w\nu,x", "u", "w", Hints(header=False)).answers == ("v",)
     assert parse_graph("start,end\nend,x", "start", "x").answers == ("end",)
 
 

@@ -40,11 +40,13 @@ class Question:
 
     def __init__(
         self,
-        edges: Iterable[Sequence[Hashable]],
+        edges: Iterable[Sequence[Hashable]] | nx.Graph,
         start: Hashable,
         goal: Hashable,
         path: Sequence[Hashable] = (),
     ) -> None:
+        if isinstance(edges, nx.Graph):  # An undirected edge counts both ways.
+            edges = edges.to_directed(as_view=True).edges()
         pairs = tuple(dict.fromkeys(map(_pair, edges)))
         vars(self).update(edges=pairs, start=start, goal=goal, path=tuple(path) or (start,))
         if not pairs:
@@ -130,7 +132,9 @@ class Question:
 
     @classmethod
     def of(cls, given: Any) -> "Question":
-        """From a question, its text or its tokens."""
+        """From a question, its text, its tokens, or a graph with `start` and `goal` attributes."""
+        if isinstance(given, nx.Graph):
+            return cls.from_networkx(given)
         if isinstance(given, Question):
             return given
         return cls.parse(given) if isinstance(given, str) else cls.from_tokens(given)
@@ -200,7 +204,9 @@ class Question:
         """An undirected edge counts both ways. Start and goal default to the graph's attributes."""
         start = graph.graph.get("start") if start is None else start
         goal = graph.graph.get("goal") if goal is None else goal
-        return cls(graph.to_directed().edges(), start, goal)
+        if start is None or goal is None:
+            raise InputError("A graph does not say where to go. Give a start and a goal.")
+        return cls(graph, start, goal)
 
     def __str__(self) -> str:
         edges = " ".join(f"E {u} {v}" for u, v in self.edges)

@@ -1,0 +1,86 @@
+"""Which of a header's columns are the source and the target, if its words leave no doubt."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from interp.errors import InputError
+from interp.tasks.search.rows import Row
+
+SOURCES = {"source", "from", "src", "origin", "parent", "start", "u", "node1"}
+TARGETS = {"target", "to", "dst", "dest", "destination", "sink", "child", "end", "v", "node2"}
+ALSO_OF_TIMES = {"start", "end"}
+FILLERS = {"id", "name", "node", "vertex"}
+RELATIONS = {"relation", "relationship", "rel", "predicate"}
+
+NAME_THE_COLUMNS = "Name the source and the target with columns= (--columns), by name or from 0."
+
+
+class _Column(NamedTuple):
+    place: int
+    direction: str
+    """Such as `from`, in "From City"."""
+    subject: tuple[str, ...]
+    """Its other words, such as `city`."""
+
+
+def _words(field: str) -> list[str]:
+    """
+    >>> _words("FromNodeId"), _words("to_station"), _words("Node 1"), _words("sourceid")
+    (['from'], ['to', 'station'], ['node1'], ['source'])
+    """
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", field).lower()
+    spaced = re.sub(r"\bnode[ _](?=\d)", "node", spaced)
+    fillers = "|".join(sorted(FILLERS))
+    words = (re.sub(rf"({fillers})+$", "", word) for word in re.findall(r"[^\W_]+", spaced))
+    return [word for word in words if word]
+
+
+def _columns_of(side: set[str], fields: Sequence[str]) -> list[_Column]:
+    found = []
+    for place, words in enumerate(map(_words, fields)):
+        directions = [word for word in words if word in SOURCES | TARGETS]
+        if len(directions) == 1 and directions[0] in side:
+            subject = tuple(word for word in words if word != directions[0])
+            found.append(_Column(place, directions[0], subject))
+    return found
+
+
+def _pairs(fields: Sequence[str]) -> list[tuple[_Column, _Column]]:
+    """Each source column with each target column that is about the same thing."""
+    both = itertools.product(_columns_of(SOURCES, fields), _columns_of(TARGETS, fields))
+    return [(source, target) for source, target in both if source.subject == target.subject]
+
+
+def _head_and_tail(fields: Sequence[str]) -> tuple[int, int] | None:
+    words = [_words(field) for field in fields]
+    has_both = ["head"] in words and ["tail"] in words
+    return (words.index(["head"]), words.index(["tail"])) if has_both else None
+
+
+def names_directions(row: Row) -> bool:
+    """Whether a row reads as a header, even one that leaves doubt."""
+    return bool(_pairs(row.fields) or _head_and_tail(row.fields))
+
+
+def source_and_target(header: Row) -> tuple[int, int]:
+    """The places of the two columns, or an error that says what is in doubt."""
+    fields, pairs = header.fields, _pairs(header.fields)
+    if not pairs and (ends := _head_and_tail(fields)):
+        if any(word in RELATIONS for field in fields for word in _words(field)):
+            return ends
+        raise InputError(
+            f"{header} could run either way: an edge goes from head to tail in a knowledge graph, "
+            f"and from tail to head in graph theory. {NAME_THE_COLUMNS}"
+        )
+    # "Valid from" or "start" may be about time, if two other columns could be the edge.
+    if sum(map(bool, fields)) > 3:
+        pairs = [
+            (source, target)
+            for source, target in pairs
+            if not source.subject and not {source.direction, target.direction} & ALSO_OF_TIMES
+        ]
+    if len(pairs) != 1:
+        raise InputError(f"{header} does not say which two columns are an edge. {NAME_THE_COLUMNS}")
+    return pairs[0][0].place, pairs[0][1].place
