@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import interp
 from interp.errors import InputError, InterpError
-from interp.files import write_atomically
+from interp.files import require_writable, write_atomically
 
 app = typer.Typer(
     help="Explain small algorithmic models, and find where they break.",
@@ -82,10 +82,9 @@ def _load(model: str, task: Any, config: str | None, shape: list[str] | None, de
     return interp.load_model(model, task=task, config=stated, device=device, **fields)
 
 
-def _require_suffix(path: Path | None, *suffixes: str) -> None:
-    """Checked before the work, so that a typing slip does not cost the run."""
-    if path is not None and path.suffix.lower() not in suffixes:
-        raise InputError(f"The output's name must end in {' or '.join(suffixes)}, got {path}.")
+def _check_output(path: Path | None, suffixes: tuple[str, ...], *inputs: Path | str | None) -> None:
+    if path is not None:
+        require_writable(path, *suffixes, inputs=inputs)
 
 
 @app.command()
@@ -98,6 +97,7 @@ def report(
     device: Device = "cpu",
 ) -> None:
     """Write a self-contained page that explains a model."""
+    _check_output(output, (), model, config)
     loaded = _load(model, _task(task), config, shape, device)
     print(f"Wrote {interp.report(loaded, output, title=Path(model).name)}")
 
@@ -118,8 +118,11 @@ def train(
     device: Annotated[str | None, Option(help="Default: cuda if there is one.")] = None,
 ) -> None:
     """Train a model. The same command resumes an interrupted run."""
-    _require_suffix(output, ".safetensors")
     folder = run_dir or Path("runs") / f"{recipe.rpartition(':')[2]}-{seed}"
+    _check_output(output, (".safetensors",))
+    in_folder = output and output.expanduser().resolve().parent == folder.expanduser().resolve()
+    if output and in_folder and (output.stem == "progress" or output.match("step-*")):
+        raise InputError(f"The output {output} would replace one of the run's own files.")
     model = interp.train(
         _task(recipe), seed, device=device, run_dir=folder, **_settings(changes, interp.train)
     )
@@ -141,7 +144,7 @@ def evaluate(
     device: Device = "cpu",
 ) -> None:
     """Print accuracy by position or lookahead, with 95% intervals."""
-    _require_suffix(output, ".html")
+    _check_output(output, (".html",), model, config)
     result = interp.evaluate(
         _load(model, _task(task, vertices), config, shape, device), size=size, seed=seed
     )
@@ -167,7 +170,7 @@ def attack(
     device: Device = "cpu",
 ) -> None:
     """Search for failures, then shrink and explain the worst."""
-    _require_suffix(output, ".jsonl", ".csv")
+    _check_output(output, (".jsonl", ".csv"), model, config)
     loaded = _load(model, _task(task, vertices), config, shape, device)
     found = interp.find_adversarial(
         loaded,
@@ -203,7 +206,8 @@ def verify(
     device: Device = "cpu",
 ) -> None:
     """Run every input up to a length, and count the failures exactly."""
-    _require_suffix(output, ".jsonl", ".csv")
+    _check_output(output, (".jsonl", ".csv"), model, config, resume)
+    _check_output(resume, (), model, config)
     loaded = _load(model, _task(task), config, shape, device)
     print(proof := interp.verify(loaded, max_len=max_len, resume=resume, max_hours=max_hours))
     if output:
@@ -216,15 +220,32 @@ def ask(
     file: Annotated[Path, Argument(help="The benchmark's token text, or an edge list.")],
     start: Annotated[str | None, Option(help="The vertex to start from.")] = None,
     goal: Annotated[str | None, Option(help="The vertex to reach.")] = None,
+    columns: Annotated[
+        str | None, Option(help="The source and target columns, by name or from 0, as from,to.")
+    ] = None,
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="Whether the first row names columns.")
+    ] = None,
+    skip: Annotated[int, Option(help="Lines to ignore at the top.")] = 0,
+    comments: Annotated[
+        bool | None, Option("--comments/--no-comments", help="Whether ' #' ends a line.")
+    ] = None,
     drive: Annotated[bool, Option("--drive", help="Follow the model all the way.")] = False,
     device: Device = "cpu",
 ) -> None:
     """Ask a search model for the next vertex in your own graph."""
-    question = interp.read_question(file, start, goal)
+    question = interp.read_question(
+        file, start, goal, columns=columns, header=header, skip=skip, comments=comments
+    )
     loaded = interp.load_model(model, device=device)
     step = interp.ask(loaded, question)
-    verdict = "leads" if step.right else "does not lead"
-    print(f"{step.vertex} (probability {step.probability:.3f}), which {verdict} to {question.goal}")
+    if step.vertex not in question.children:
+        verdict = f"is wrong: there is no edge to it from {question.current}"
+    elif step.vertex == question.goal:
+        verdict = "is the goal"
+    else:
+        verdict = f"{'leads' if step.right else 'does not lead'} to {question.goal}"
+    print(f"{step.vertex} (probability {step.probability:.3f}), which {verdict}")
     if drive:
         print(interp.drive(loaded, question).summary())
 

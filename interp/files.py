@@ -1,12 +1,36 @@
 """Atomic writes: a reader sees the earlier file or the whole new one, never a part."""
 
 import os
+import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from interp.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+
+def require_writable(
+    path: PathLike, *suffixes: str, inputs: Iterable[PathLike | None] = ()
+) -> Path:
+    """Test an output before the work, so that a slip costs neither the run nor an input."""
+    target = Path(path).expanduser()
+    if suffixes and target.suffix.lower() not in suffixes:
+        raise InputError(
+            f"The name of this output must end in {' or '.join(suffixes)}, got {path}."
+        )
+    try:
+        for given in filter(None, inputs):
+            if Path(given).expanduser().resolve() == target.resolve():
+                raise InputError(f"The output {path} would replace the input {given}.")
+        if target.is_dir():
+            raise InputError(f"Cannot write {target}: it is a folder.")
+        nearest = next(folder for folder in target.absolute().parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}.") from error
+    return target
 
 
 def write_atomically(path: PathLike, content: str | bytes) -> Path:

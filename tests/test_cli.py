@@ -8,6 +8,7 @@ import torch
 import interp
 from interp import cli
 from interp.models.checkpoints import describe
+from interp.models.routes import Step
 
 TASK_FILE = """
 import interp
@@ -45,6 +46,43 @@ def test_ask(run, tmp_path):
         "park (probability 1.000), which leads to lake\nhome → park → lake\nArrived"
     )
     assert "Unknown goal vertex 'sea'" in run("ask propagator roads.csv --start home --goal sea")
+
+
+def test_ask_takes_the_options_that_settle_a_doubt(run, tmp_path):
+    (tmp_path / "calls.csv").write_text("callee,caller\nb,a\nc,b\nd,a\n")
+    command = "ask propagator calls.csv --start a --goal c"
+    assert "--columns" in run(command)
+    for options in ("--columns caller,callee", "--header --columns 1,0", "--skip 1 --columns 1,0"):
+        assert run(f"{command} {options}").startswith("b (probability")
+
+
+def test_ask_explains_a_jump_to_the_goal(run, tmp_path, monkeypatch):
+    (tmp_path / "g.csv").write_text("v0,v2\nv2,v1\n")
+    monkeypatch.setattr(interp, "ask", lambda *_: Step("v1", 1.0, False))
+    out = run("ask propagator g.csv --start v0 --goal v1")
+    assert out == "v1 (probability 1.000), which is wrong: there is no edge to it from v0\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train first-unique -o file/m.safetensors", "Cannot write"),
+        ("train first-unique --run-dir file", "Cannot write"),
+        ("train first-unique --run-dir r -o r/progress.safetensors", "run's own files"),
+        ("train first-unique --run-dir r -o r/step-000011.safetensors", "run's own files"),
+        ("report first-unique -o file/r.html", "Cannot write"),
+        ("evaluate first-unique -o folder.html", "it is a folder"),
+        ("attack first-unique -o file/f.csv", "Cannot write"),
+        ("verify first-unique --resume f.csv -o ./f.csv", "would replace the input"),
+        ("verify first-unique --resume file/p.json", "Cannot write"),
+        ("evaluate m.pt --config c.html -o c.html", "would replace the input"),
+    ],
+)
+def test_an_output_is_checked_before_the_work(run, tmp_path, monkeypatch, command, cause):
+    (tmp_path / "file").write_text("kept")
+    (tmp_path / "folder.html").mkdir()
+    monkeypatch.setattr(torch.nn.Module, "__call__", lambda *_: pytest.fail("A model was run."))
+    assert cause in run(command)
 
 
 def test_evaluate(run, tmp_path):

@@ -50,7 +50,8 @@ def test_command_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line in blocks(ROOT / "docs/reference.md", "sh")[0].splitlines():
         if line.startswith("interp "):
-            CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False)
+            result = CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False)
+            assert result.exit_code == 0, f"{line}\n{result.output}"
         else:
             subprocess.run(line, shell=True, check=True)
     assert {"report.html", "accuracy.html", "failures.csv", "mine.safetensors"} <= {

@@ -54,6 +54,8 @@ def without_tail(model: Model, task: Task, goal: Goal, toks: Tensor, position: i
         is_causal(model) and task.alphabet and goal.allows(short[None])
     ):
         return toks
+    if task.labelling_fault(short[None]):
+        return toks
     here, there = (task.answers(x[None]) for x in (short, toks))
     same = here.valid[here.positions == position].equal(there.valid[there.positions == position])
     return short if same else toks
@@ -78,6 +80,8 @@ class Failures(Result, Sequence[Failure]):
     evaluations: int
     closest: Failure | None = None
     """If nothing failed, the input that came nearest. Its margin is how far off it was."""
+    capped: bool = False
+    """Whether more failures were met than are kept here."""
 
     def __len__(self) -> int:
         return len(self.failures)
@@ -99,10 +103,12 @@ class Failures(Result, Sequence[Failure]):
     def summary(self) -> str:
         if self.failures:
             worst = self.failures[0]
+            count = f"{len(self):,} distinct failures from {self.evaluations:,} evaluations"
+            if self.capped:
+                count = f"At least {count}: the list is capped, and more were met"
             return (
-                f"{len(self):,} distinct failures from {self.evaluations:,} evaluations. The worst "
-                f"is {brief(worst.text)}: {worst.predicted} for {worst.expected} at position "
-                f"{worst.position}, margin {worst.margin:.3g}."
+                f"{count}. The worst is {brief(worst.text)}: {worst.predicted} for "
+                f"{worst.expected} at position {worst.position}, margin {worst.margin:.3g}."
             )
         near = self.closest
         call = near and f" The closest call, {near.margin:.3g} logits off, is {brief(near.text)}."

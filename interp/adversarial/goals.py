@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.circuits.readout import check_position
 from interp.errors import InputError, unknown
-from interp.models.scoring import run_task
+from interp.models.scoring import rows_of_logits, run_task
 from interp.models.transformer import Model
 from interp.results import find_label
 from interp.tasks.base import Task
@@ -46,6 +46,11 @@ class Goal:
 
     def judge(self, model: Model, task: Task, toks: Int[Tensor, "batch pos"]) -> Calls:
         """One forward pass of the model itself, labelled by the task's oracle."""
+        chunks = toks.split(rows_of_logits(task, toks))
+        parts = [self._judge_chunk(model, task, chunk) for chunk in chunks]
+        return Calls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _judge_chunk(self, model: Model, task: Task, toks: Int[Tensor, "batch pos"]) -> Calls:
         (rows, positions, valid), logits = run_task(model, task, toks)
         logits, outputs = logits.double(), torch.arange(valid.shape[1])
         wanted = ~valid if self.predicted is None else ~valid & (outputs == self.predicted)

@@ -10,7 +10,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.adversarial.search import find_adversarial
-from interp.adversarial.verification import verify
+from interp.adversarial.verification import verify_if_possible
 from interp.errors import CheckpointError, UnsupportedError, require_count
 from interp.models.checkpoints import describe, describe_whole, rebuild
 from interp.models.evaluation import evaluate, task_inputs
@@ -82,14 +82,16 @@ def harden(
         describe_whole(model)
     except CheckpointError as error:
         raise UnsupportedError(f"This model cannot be copied for training: {error}") from error
-    hard, rows = [row for given in failures for row in task_inputs(model, task, given)], []
+    hard, rows = (
+        [row for given in failures for row in task_inputs(model, task, given, labelled=False)],
+        [],
+    )
     max_len = task.longest_within(VERIFIED_INPUTS)
     for done in range(rounds + 1):
         found = find_adversarial(model, task, budget=budget, seed=seed + done)
         row = {"round": done, "accuracy": evaluate(model, task).accuracy, "found": len(found)}
         rows.append(row | found.measures())
-        if max_len:
-            proof = verify(model, task, max_len=max_len, progress=False)
+        if (proof := verify_if_possible(model, task, max_len)) is not None:
             rows[-1][f"failures to length {max_len}"] = sum(proof.failures_by_length.values())
             hard += [failure.toks[0] for failure in proof.examples]
         hard += [failure.toks[0] for failure in found]

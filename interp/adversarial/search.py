@@ -12,7 +12,9 @@ from interp.adversarial.failures import Failure, Failures, judge_each, without_t
 from interp.adversarial.goals import Calls, Goal, make_goal
 from interp.adversarial.guidance import overloading
 from interp.errors import InputError, TooLargeError, require_count
+from interp.models.batching import RUNS_PER_INPUT, require_rows_alike
 from interp.models.evaluation import task_inputs
+from interp.models.hooks import hooked_sites
 from interp.models.records import task_for
 from interp.models.transformer import Model, is_causal
 from interp.tasks.base import Task
@@ -64,7 +66,7 @@ def find_adversarial(
     the search then begins from inputs crowded with the tokens that it serves.
 
     A twentieth of the budget runs the results again as they are reported, without their tails, so
-    there are at most that many.
+    there are at most that many. The result's `.capped` says whether more were met.
     """
     task = task_for(model, task)
     require_count("budget", budget, least=2)
@@ -74,26 +76,29 @@ def find_adversarial(
     wanted = make_goal(task, goal, predicted, position, prefix, constraint)
     reserve = max(1, budget // 20)
     probes = 0 if overload is None else reserve // 8 + 1
-    require_count("budget", budget, least=reserve + probes + 1)
+    tested = task.sample(2).toks
+    tests = RUNS_PER_INPUT * len(tested) if hooked_sites(model) else 0
+    require_count("budget", budget, least=reserve + probes + tests + 1)
+    require_rows_alike(model, tested)
     generator = torch.Generator().manual_seed(seed)
-    search = _Search(model, task, wanted, budget - reserve - probes, generator)
+    search = _Search(model, task, wanted, budget - reserve - probes - tests, generator)
     if overload is not None:
         search.try_out(
             overloading(model, task, overload, probes, 1 + int(EXPLORE * budget), generator)
         )
     if start is not None:
-        for chunk in task_inputs(model, task, start).chunks():
+        for chunk in task_inputs(model, task, start, labelled=False).chunks():
             search.try_out(search.filled(chunk.toks))
     search.explore(int(EXPLORE * budget))
     search.evolve()
-    inputs = search.distinct(reserve)
+    inputs, capped = search.distinct(reserve)
     judged = sorted(judge_each(model, task, wanted, inputs), key=lambda call: call.margin)
     failures: dict[Hashable, Failure] = {}
     for call in judged:
         if call.margin <= 0:
             failures.setdefault(task.identity(call.toks[0]), call)
-    spent = probes + len(search.seen) + len(inputs)
-    return Failures(tuple(failures.values()), spent, None if failures else judged[0])
+    spent = probes + tests + len(search.seen) + len(inputs)
+    return Failures(tuple(failures.values()), spent, None if failures else judged[0], capped)
 
 
 class _Search:
@@ -166,16 +171,22 @@ class _Search:
                 brood[: BROOD // share] = self.task.edit(brood[: BROOD // share], self.generator)
             idle = 0 if self.try_out(brood) else idle + 1
 
-    def distinct(self, most: int) -> list[Tensor]:
-        """The worst of each kind and then the worst of the rest; or else the closest call."""
+    def distinct(self, most: int) -> tuple[list[Tensor], bool]:
+        """The worst of each kind and then the worst of the rest, or else the closest call.
+
+        Also says whether any failure had to be left out.
+        """
         ranked = sorted(self.failing.values(), key=lambda entry: entry.distance) or self.elite[:1]
         leaders = {entry.kind: entry for entry in reversed(ranked)}
         first = sorted(leaders.values(), key=lambda entry: entry.distance)[: most // 2 + 1]
+        candidates = first + ranked
         chosen: dict[Hashable, Tensor] = {}
-        for *_, position, row in (first + ranked)[: 4 * most]:
+        for *_, position, row in candidates[: 4 * most]:
             toks = torch.from_numpy(row).long()
             toks = without_tail(self.model, self.task, self.goal, toks, position)
-            chosen.setdefault(self.task.identity(toks), toks)
-            if len(chosen) == most:
-                break
-        return list(chosen.values())
+            identity = self.task.identity(toks)
+            if identity not in chosen and len(chosen) == most:
+                return list(chosen.values()), True
+            chosen.setdefault(identity, toks)
+        looked_at = {entry.seen for entry in candidates[: 4 * most]}
+        return list(chosen.values()), len(looked_at) < len(ranked)

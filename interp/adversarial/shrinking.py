@@ -3,6 +3,8 @@
 import itertools
 from typing import Any
 
+from torch import Tensor
+
 from interp.adversarial.failures import Failure, judge_each, without_tail
 from interp.adversarial.goals import Goal
 from interp.errors import InputError
@@ -43,9 +45,16 @@ def shrink(model: Model, task: Task | str | None, failure: Any) -> Failure:
 
 def _simpler_failure(model: Model, task: Task, failure: Failure) -> Failure | None:
     toks, goal = failure.toks[0], failure.goal
+    labelled_lengths: dict[int, bool] = {}
+
+    def has_labels(candidate: Tensor) -> bool:
+        if len(candidate) not in labelled_lengths:
+            labelled_lengths[len(candidate)] = task.labelling_fault(candidate[None]) is None
+        return labelled_lengths[len(candidate)]
+
     short = without_tail(model, task, goal, toks, failure.position)
     steps = itertools.chain([short] * (len(short) < len(toks)), task.simplify(toks))
-    candidates = (candidate for candidate in steps if goal.allows(candidate[None]))
+    candidates = (x for x in steps if goal.allows(x[None]) and has_labels(x))
     while batch := list(itertools.islice(candidates, BATCH)):
         if failing := [call for call in judge_each(model, task, goal, batch) if call.margin <= 0]:
             return min(failing, key=lambda call: (call.toks.numel(), call.margin))

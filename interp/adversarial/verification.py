@@ -1,56 +1,69 @@
 """`verify`: every input up to a length, in shards that can go to any executor and be resumed."""
 
-import hashlib
 import itertools
-import json
 import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass, replace
 
 import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from interp.adversarial.enumeration import Enumerator, Tally, near_tie
+from interp.adversarial.enumeration import Enumerator, LooksAhead, Tally
 from interp.adversarial.failures import Failure, Failures, judge_each
 from interp.adversarial.goals import Goal
+from interp.adversarial.progress import Progress, SavedProgress, Shard
+from interp.circuits.exactness import agree, largest
 from interp.circuits.folded import fold
-from interp.circuits.trust import allows_fast_pass, matches_model
+from interp.circuits.trust import fast_view
 from interp.errors import InputError, TooLargeError, UnsupportedError, require_count
-from interp.files import PathLike, write_atomically
-from interp.models.hooks import hooked_sites
+from interp.files import PathLike
+from interp.models.batching import require_rows_alike
 from interp.models.inputs import as_tokens
 from interp.models.masks import masks_of
 from interp.models.records import task_for
-from interp.models.running import in_float64, run_cached
+from interp.models.running import in_float64, run_cached, tolerance
 from interp.models.transformer import Model, is_causal
 from interp.results import Result
 from interp.tasks.base import Task
-from interp.tasks.batch import Batch
 
 MAX_INPUTS, SHARD_INPUTS, IN_FLIGHT = 10**12, 200_000, 256
-Shard = tuple[tuple[int, ...], range]
+CHECKED_STEMS, CHECKED_SIBLINGS = 3, 32
+"""How much of the tree the fast pass is compared with the model on, at each length."""
+
+
+class NothingToJudge(InputError):
+    """The inputs that were asked for hold no answer, so a count of failures would prove nothing."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verification(Result):
     lengths: pd.DataFrame
     examples: Failures
-    """The worst few failures of each length, run again on the model itself in float64."""
+    """The worst few failures of each length, run again on the model itself."""
+    last_only: bool
+    """Whether each input was judged at its last position, its others being shorter inputs' too."""
+
+    prefix: Tally
+    """The answers given in the task's prefix, if no input's last position stands for them."""
+
+    @property
+    def judged(self) -> int:
+        """How many answers were compared with the task's."""
+        return int(self.lengths["judged"].sum()) + self.prefix.judged
 
     @property
     def failures_by_length(self) -> dict[int, int]:
-        return dict(
-            zip(self.lengths["length"].tolist(), self.lengths["failures"].tolist(), strict=True)
-        )
+        """It is never all zeros if anything fails: a failure in the prefix alone is at length 0."""
+        lengths, failures = (self.lengths[name].tolist() for name in ("length", "failures"))
+        counts = dict(zip(lengths, failures, strict=True))
+        return {0: 1} | counts if self.prefix.failures and not any(failures) else counts
 
     @property
     def smallest_margin(self) -> float:
-        return float(self.lengths["smallest_margin"].min())
+        return min(float(self.lengths["smallest_margin"].min()), self.prefix.smallest_margin)
 
     @property
     def worst(self) -> Failure | None:
@@ -63,7 +76,17 @@ class Verification(Result):
 
     def summary(self) -> str:
         inputs, failures = self.lengths[["inputs", "failures"]].sum()
-        text = f"{failures:,} of all {inputs:,} inputs up to length {len(self.lengths)} fail."
+        lengths = self.lengths["length"].tolist()
+        which = f"up to length {lengths[-1]}"
+        if len(lengths) < lengths[-1]:
+            which = f"of length {', '.join(map(str, lengths))} (the task labels no others)"
+        where = "each input's last" if self.last_only else "every answer that counts"
+        text = (
+            f"{failures:,} of all {inputs:,} inputs {which} fail, with {self.judged:,} answers "
+            f"judged: {where}."
+        )
+        if self.prefix.failures:
+            text += " But the model is already wrong in the prefix, which every input begins with."
         for name, x in (("shortest", self.shortest), ("worst", self.worst)):
             text += f" The {name} is {x.text} ({x.predicted} for {x.expected})." if x else ""
         return f"{text} The smallest margin is {self.smallest_margin:.3g}."
@@ -91,11 +114,59 @@ def verify(
     >>> verify(interp.load_model("first-unique"), max_len=2, progress=False).failures_by_length
     {1: 0, 2: 0}
 
-    A causal model is judged at each input's last position, since the others belong to shorter
-    inputs; any other model wherever an answer counts. `resume` names a file that keeps the
-    progress. A run that would take one worker more than `max_hours` is refused.
+    Every answer that counts is judged. Where neither the model nor the task looks ahead, an input's
+    earlier answers are those of shorter inputs, so it fails only if its last answer is wrong.
+    Otherwise it fails if any is.
+
+    Args:
+        model: A Transformer.
+        task: One whose inputs are free strings. Default: the model's own.
+        max_len: The most tokens after the prefix.
+        executor: Any `concurrent.futures` executor, to share the work out.
+        resume: A file that keeps the progress, and that the same call carries on from.
+        max_hours: A run that would take one worker longer is refused.
+        progress: Whether to show a bar.
     """
     task = task_for(model, task)
+    lengths = _lengths(task, max_len)
+    precise = _arbiter(model, task)
+    own = Enumerator(task, lengths, False, model, precise, _near(model, precise, task, max_len))
+
+    def run(enumerator: Enumerator) -> Progress:
+        total = sum(len(task.alphabet) ** length for length in lengths)
+        cost = _state_cost(enumerator, total, max_hours)
+        return _run(enumerator, model, executor, resume, cost, total, progress)
+
+    is_unbroken = len(lengths) == lengths[-1] - lengths[0] + 1
+    try:
+        state = run(_sharing_prefixes(own) if is_causal(model) and is_unbroken else own)
+    except LooksAhead:
+        state = run(own)
+    if not any(tally.judged for tally in state.tallies.values()):
+        raise NothingToJudge(
+            f"No answer counts in any input of {task.name} up to length {max_len}, so there is "
+            "nothing to verify. Raise max_len, or check that the alphabet holds every token that "
+            "an answer needs."
+        )
+    rows = [{"length": length, **asdict(state.tallies[length])} for length in lengths]
+    return Verification(
+        lengths=pd.DataFrame(rows).drop(columns="worst"),
+        examples=_confirmed(state, precise),
+        last_only=state.enumerator.last_only,
+        prefix=state.tallies.get(0, Tally()),
+    )
+
+
+def verify_if_possible(model: Model, task: Task, max_len: int) -> Verification | None:
+    """As `verify`, or None if the task has no answers in inputs that short."""
+    try:
+        return verify(model, task, max_len=max_len, progress=False) if max_len else None
+    except NothingToJudge:
+        return None
+
+
+def _lengths(task: Task, max_len: int) -> tuple[int, ...]:
+    """Those up to `max_len` at which the task has labels."""
     require_count("max_len", max_len)
     if not task.alphabet:
         raise UnsupportedError(f"Inputs of {task.name} cannot be listed. Use find_adversarial.")
@@ -103,35 +174,13 @@ def verify(
         raise InputError(
             f"max_len={max_len} is more than the {room} that {task.name} has room for."
         )
-    if (total := sum(len(task.alphabet) ** (n + 1) for n in range(max_len))) > MAX_INPUTS:
+    if sum(len(task.alphabet) ** (n + 1) for n in range(max_len)) > MAX_INPUTS:
         raise TooLargeError(f"max_len={max_len} means more than {MAX_INPUTS:,} inputs. Lower it.")
-    precise = _arbiter(model, task)
-    enumerator = _enumerator(model, precise, task, max_len)
-    seconds = total * _seconds_per_input(enumerator, max_len)
-    cost = (
-        f"{total:,} inputs, about {seconds / 3600:.3g} hours"
-        if seconds > 3600
-        else f"{total:,} inputs, about {seconds:.0f} s"
-    )
-    if seconds > 3600 * max_hours:
-        raise TooLargeError(f"max_len={max_len} means {cost}. Lower it, or raise max_hours.")
-    state = _Progress(resume, _fingerprint(model, task, max_len), max_len)
-    with tqdm(
-        desc=cost, total=total, initial=state.inputs, unit_scale=True, disable=not progress
-    ) as bar:
-        shards = itertools.islice(_shards(task, max_len), state.done, None)
-        for tallies in _in_order(enumerator, shards, executor):
-            state.add(tallies)
-            bar.update(state.inputs - bar.n)
-    examples: list[Failure] = []
-    for length, tally in state.tallies.items():
-        goal = Goal(position=len(task.prefix) + length - 1 if is_causal(model) else None)
-        examples += judge_each(precise, task, goal, [torch.tensor(toks) for _, toks in tally.worst])
-    if wrong := [x.text for x in examples if x.margin > 0]:
-        raise UnsupportedError(f"The model itself does not confirm the failure on {wrong[0]}.")
-    frame = pd.DataFrame([{"length": n, **asdict(t)} for n, t in state.tallies.items()])
-    found = Failures(tuple(sorted(examples, key=lambda x: x.margin)), total)
-    return Verification(frame.drop(columns="worst"), found)
+    generator = torch.Generator().manual_seed(0)
+    faults = {n: task.labelling_fault(task.uniform(2, n, generator)) for n in range(1, max_len + 1)}
+    if all(faults.values()):
+        raise NothingToJudge(f"{faults[max_len]} Pass max_len={room}.")
+    return tuple(length for length, fault in faults.items() if fault is None)
 
 
 def _arbiter(model: Model, task: Task) -> Model:
@@ -150,15 +199,87 @@ def _arbiter(model: Model, task: Task) -> Model:
     return precise
 
 
-def _enumerator(model: Model, precise: Model, task: Task, max_len: int) -> Enumerator:
-    probe = as_tokens(model, task.sample(64).toks[:, : len(task.prefix) + max_len])
-    near = near_tie(run_cached(model, probe, ())[0])
-    by_token = any(mask.token is not None for mask in masks_of(model))
-    if is_causal(model) and not by_token:
-        view = fold(model, probe.shape[1])
-        if allows_fast_pass(model, view) and matches_model(model, view, Batch.of(probe)):
-            return Enumerator(task, view, fold(precise, probe.shape[1]), near)
-    return Enumerator(task, model, precise, near)
+def _near(model: Model, precise: Model, task: Task, max_len: int) -> float:
+    """How close to zero a margin can be brought by rounding, if anything can settle it."""
+    probe = as_tokens(model, task.uniform(16, max_len, torch.Generator().manual_seed(0)))
+    require_rows_alike(model, probe)
+    logits = run_cached(model, probe, ())[0]
+    return 0.0 if precise is model else max(1e-3, tolerance(logits.dtype) * largest(logits))
+
+
+def _sharing_prefixes(own: Enumerator) -> Enumerator:
+    """Last positions only; and through the fast pass, if that gives the model's own logits."""
+    model, task, longest = own.ours, own.task, own.lengths[-1]
+    slow = replace(own, last_only=True)
+    has_prefix_labels = task.prefix and not task.labelling_fault(torch.tensor([task.prefix]))
+    if has_prefix_labels and own.lengths[0] == 1:
+        slow = replace(slow, lengths=(0, *own.lengths))
+    view = fast_view(model, len(task.prefix) + longest)
+    if view is None or any(mask.token is not None for mask in masks_of(model)):
+        return slow
+    fast = replace(slow, ours=view, precise=fold(own.precise, len(task.prefix) + longest))
+    fixed = longest - _levels(task, CHECKED_SIBLINGS**2, longest)
+    stems = task.uniform(CHECKED_STEMS if fixed else 1, fixed, torch.Generator().manual_seed(0))
+    for stem in stems[:, len(task.prefix) :].tolist():
+        for _, toks, logits in fast.broods(tuple(stem), longest):
+            rows = torch.linspace(0, len(toks) - 1, CHECKED_SIBLINGS).long().unique()
+            theirs = run_cached(model, as_tokens(model, toks[rows]), ())[0][:, -1]
+            if logits is None or not agree(model, logits[rows], theirs):
+                return slow
+    return fast
+
+
+def _state_cost(enumerator: Enumerator, total: int, max_hours: float) -> str:
+    """The size of the run in words, unless it is too long."""
+    longest = enumerator.lengths[-1]
+    seconds = total * _seconds_per_input(enumerator, longest)
+    duration = f"{seconds / 3600:.3g} hours" if seconds > 3600 else f"{seconds:.0f} s"
+    cost = f"{total:,} inputs, about {duration}"
+    if seconds > 3600 * max_hours:
+        raise TooLargeError(f"max_len={longest} means {cost}. Lower it, or raise max_hours.")
+    return cost
+
+
+def _run(
+    enumerator: Enumerator,
+    model: Model,
+    executor: Executor | None,
+    resume: PathLike | None,
+    cost: str,
+    total: int,
+    progress: bool,
+) -> Progress:
+    def shards(first: int = 0) -> Iterator[Shard]:
+        return itertools.islice(_shards(enumerator.task, enumerator.lengths[-1]), first, None)
+
+    state = (
+        Progress(enumerator)
+        if resume is None
+        else SavedProgress(enumerator, model, resume, shards())
+    )
+    results = _in_order(enumerator, shards(state.done), executor)
+    with tqdm(
+        desc=cost, total=total, initial=state.inputs, unit_scale=True, disable=not progress
+    ) as bar:
+        for shard, tallies in zip(shards(state.done), results, strict=True):
+            state.add(shard, tallies)
+            bar.update(state.inputs - bar.n)
+    return state
+
+
+def _confirmed(state: Progress, precise: Model) -> Failures:
+    """The kept failures, run again. Below float64, one that rounding has tipped is left out."""
+    examples: list[Failure] = []
+    for length, tally in state.tallies.items():
+        goal = Goal(position=state.enumerator.first_judged(length) or None)
+        inputs = [torch.tensor(toks) for _, toks in tally.worst]
+        examples += judge_each(precise, state.enumerator.task, goal, inputs)
+    is_exact = next(precise.parameters()).dtype == torch.float64
+    if is_exact and (wrong := [x.text for x in examples if x.margin > 0]):
+        raise UnsupportedError(f"The model itself does not confirm the failure on {wrong[0]}.")
+    failing = sorted((x for x in examples if x.margin <= 0), key=lambda x: x.margin)
+    total = sum(tally.failures for tally in state.tallies.values())
+    return Failures(tuple(failing), state.inputs, capped=total > len(failing))
 
 
 def _levels(task: Task, inputs: int, max_len: int) -> int:
@@ -181,7 +302,7 @@ def _shards(task: Task, max_len: int) -> Iterator[Shard]:
     for last in reversed(range(max_len, 0, -levels)):
         depth = max(0, last - levels)
         for stem in itertools.product(task.alphabet, repeat=depth):
-            yield stem, range(depth + 1, last + 1)
+            yield stem, range(depth + 1 if depth else 0, last + 1)
 
 
 def _in_order(
@@ -201,47 +322,3 @@ def _in_order(
     finally:
         for future in waiting:
             future.cancel()
-
-
-def _fingerprint(model: Model, task: Task, max_len: int) -> str:
-    data = task.sample(256)
-    digest = hashlib.sha256(
-        repr((max_len, task.vocab, masks_of(model), hooked_sites(model))).encode()
-    )
-    for tensor in (data.toks, data.labels, *model.parameters()):
-        digest.update(tensor.detach().cpu().double().numpy().tobytes())
-    return digest.hexdigest()
-
-
-class _Progress:
-    """Shards finish in order, so progress is a count of them and their tallies."""
-
-    def __init__(self, path: PathLike | None, fingerprint: str, max_len: int) -> None:
-        self.path, self.fingerprint, self.done = path, fingerprint, 0
-        self.tallies = {length: Tally() for length in range(1, max_len + 1)}
-        if path is None or not (file := Path(path).expanduser()).exists():
-            return
-        try:
-            saved: Any = json.loads(file.read_bytes())
-            if saved["run"] != fingerprint:
-                raise ValueError("it is from another model, task or max_len")
-            for length, tally in saved["tallies"].items():
-                self.tallies[int(length)] = Tally(
-                    **tally | {"worst": [*map(tuple, tally["worst"])]}
-                )
-            self.done = int(saved["done"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"Cannot resume from {file}: {error}. Name a new file.") from error
-
-    @property
-    def inputs(self) -> int:
-        return sum(tally.inputs for tally in self.tallies.values())
-
-    def add(self, tallies: dict[int, Tally]) -> None:
-        for length, tally in tallies.items():
-            self.tallies[length].add(tally)
-        self.done += 1
-        if self.path is not None:
-            plain = {length: asdict(tally) for length, tally in self.tallies.items()}
-            saved = {"run": self.fingerprint, "done": self.done, "tallies": plain}
-            write_atomically(self.path, json.dumps(saved))

@@ -1,5 +1,6 @@
 """A head's attention: the patterns themselves, and its scores split by path."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,16 @@ from torch import Tensor
 
 from interp.circuits.exactness import largest_score, require_agreement, require_sum
 from interp.circuits.folded import Folded, Layer
-from interp.circuits.paths import Node, Path, heads_of, label_of, list_paths, parse_head
-from interp.circuits.pieces import SCORING, THROUGH_HEADS, checked_fold, for_each_head
+from interp.circuits.paths import (
+    Node,
+    Path,
+    heads_of,
+    label_of,
+    list_paths,
+    parse_head,
+    require_heads,
+)
+from interp.circuits.pieces import SCORING, THROUGH_HEADS, checked_fold, repeat_shared
 from interp.circuits.trace import Trace, nodes_of
 from interp.circuits.trust import runner
 from interp.limits import chunk_rows, require_memory
@@ -51,9 +60,10 @@ def attention_patterns(
         words = Vocabulary(model, batch.toks).words_of(batch)
     title = "Info-weighted attention" if info_weighted else "Attention"
     folded = checked_fold(model, title, THROUGH_HEADS if info_weighted else (), batch.length)
+    require_heads(folded)
     heads, square = heads_of(folded), (batch.length, batch.length)
     size = folded.W_E.itemsize * len(heads) * len(batch) * batch.length**2
-    require_memory("The patterns", size, "Pass fewer sequences.")
+    require_memory("The patterns", size, "Pass fewer sequences.", batch.toks.device)
 
     values = folded.W_E.new_zeros(len(folded.layers), folded.n_heads, len(batch), *square)
     sites = ("pattern", "v") if info_weighted else ("pattern",)
@@ -75,9 +85,27 @@ def attention_patterns(
 def _relative_writes(
     layer: Layer, v: Float[Tensor, "batch key _head d_head"]
 ) -> Float[Tensor, "batch head 1 key"]:
-    v = rearrange(for_each_head(v, layer), "batch key head d_head -> batch head key d_head")
+    v = rearrange(repeat_shared(v, layer), "batch key head d_head -> batch head key d_head")
     size = (v @ (layer.W_O @ layer.W_O.mT) * v).sum(-1).clamp(min=0).sqrt()
     return (size / size.amax(-1, keepdim=True)).nan_to_num()[:, :, None]
+
+
+def queries_that_matter(
+    folded: Folded, task: Task | None, toks: Int[Tensor, "batch pos"], layer: int
+) -> Bool[Tensor, "batch pos"]:
+    """The positions at which a layer's attention can reach an answer that the task scores.
+
+    In the last layer those are the scored ones. Before it, they are all that a scored one can see.
+    """
+    everywhere = torch.ones_like(toks, dtype=torch.bool)
+    if task is None or task.labelling_fault(toks.cpu()):
+        return everywhere
+    scored = task.scored(toks.cpu()).to(toks.device)
+    if layer == len(folded.layers) - 1:
+        return scored
+    if folded.causal:
+        return scored.flip(1).cummax(1).values.flip(1)
+    return everywhere & scored.any(1, keepdim=True)
 
 
 def visible_keys(
@@ -92,14 +120,18 @@ def visible_keys(
     if not (is_bridge(model) or hooked_sites(model)):
         shape = len(toks), folded.n_heads, -1, -1
         return [~folded.hidden(layer, toks).expand(shape) for layer in layers]
-    names = [f"blocks.{layer}.attn.hook_pattern" for layer in layers]
-    no_queries = {f"blocks.{layer}.attn.hook_q": torch.zeros_like for layer in layers}
-    cache: dict[str, Tensor] = {}
-    # A hook on a pattern acts after the softmax, so the pattern is taken before it.
-    before_hooks = recorders(names, cache, copy=True)
-    with editing(model, no_queries), editing(model, before_hooks, first=True):
-        run_cached(model, toks, names)
-    return [cache[name] > 0 for name in names]
+    with editing(model, {f"blocks.{layer}.attn.hook_q": torch.zeros_like for layer in layers}):
+        return [pattern > 0 for pattern in _patterns_before_hooks(model, toks, layers)]
+
+
+def _patterns_before_hooks(
+    model: Model, toks: Int[Tensor, "batch pos"], layers: Sequence[int]
+) -> list[Float[Tensor, "batch head pos pos"]]:
+    """Straight from the softmax, before any hook of the user's on them."""
+    names, cache = [f"blocks.{layer}.attn.hook_pattern" for layer in layers], dict[str, Tensor]()
+    with editing(model, recorders(names, cache, copy=True), first=True):
+        run_cached(model, toks, ())
+    return [cache[name] for name in names]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -107,6 +139,8 @@ class ScoreAttribution(Labelled):
     """`values[query_path, key_path, batch, query, key]`, which is 0 where a key is hidden."""
 
     visible: Bool[Tensor, "batch query key"]
+    counted: Bool[Tensor, "batch query"]
+    """The queries that `strength` is over: those that can reach an answer, if there is a task."""
 
     def __getitem__(self, paths: Any) -> Tensor:
         """The scores of one (query path, key path), or of one query path."""
@@ -116,10 +150,11 @@ class ScoreAttribution(Labelled):
 
     def strength(self) -> Labelled:
         """How much each pair of paths moves scores between keys, which is all that softmax sees."""
-        count = self.visible.sum(-1, keepdim=True)
-        divisor = count.clamp(min=1)  # Past the end of a shorter input, nothing is visible.
+        keys = self.visible & self.counted[..., None]
+        count = keys.sum(-1, keepdim=True)
+        divisor = count.clamp(min=1)
         spread = [
-            ((row - row.sum(-1, keepdim=True) / divisor) * self.visible).square().sum((1, 2, 3))
+            ((row - row.sum(-1, keepdim=True) / divisor) * keys).square().sum((1, 2, 3))
             for row in self.values
         ]
         axes = {axis: self.axes[axis] for axis in ("query_path", "key_path")}
@@ -155,7 +190,7 @@ def attention_by_path(
         max_length: Keep only the paths through at most this many heads. The rest is `remainder`.
         task: Reads text. Default: the model's own.
     """
-    with on_task(model, task):
+    with on_task(model, task) as chosen:
         batch = as_batch(model, toks)
     pieces = (*SCORING, *THROUGH_HEADS)
     folded = checked_fold(model, "Splitting attention scores", pieces, batch.length)
@@ -168,10 +203,12 @@ def attention_by_path(
         f"Scores for {len(labels) ** 2:,} pairs of paths",
         (len(batch) + 2) * one_input * folded.W_E.itemsize,
         "Pass max_length= or fewer sequences.",
+        batch.toks.device,
     )
 
     values = folded.W_E.new_zeros(len(labels), len(labels), len(batch), batch.length, batch.length)
     visible = torch.zeros_like(values[0, 0], dtype=torch.bool)
+    counted = torch.zeros_like(batch.real)
     site, run = f"blocks.{node.layer}.attn", runner(model, folded, batch)
     for chunk in batch.chunks(lambda x: min(rows_per_chunk(model, x), chunk_rows(one_input))):
         trace = Trace(model, folded, run, chunk.toks, [f"{site}.hook_q", f"{site}.hook_k"])
@@ -183,13 +220,19 @@ def attention_by_path(
         total = scores.sum((0, 1))
         pattern = total.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
         own = trace.cache[f"{site}.hook_pattern"][:, node.unit]
+        if hooked_sites(model):
+            own = _patterns_before_hooks(model, chunk.toks, [node.layer])[0][:, node.unit]
         size = largest_score(q.abs().sum(2), k.abs().sum(2), scale)
         require_agreement(model, f"The attention of {node}", pattern, own, score=size)
         values[:, :, chunk.rows, : chunk.length, : chunk.length] = scores
         visible[chunk.rows, : chunk.length, : chunk.length] = seen
+        counted[chunk.rows, : chunk.length] = queries_that_matter(
+            folded, chosen, chunk.toks, node.layer
+        )
     axes: dict[str, Any] = {"query_path": labels, "key_path": labels, "batch": range(len(batch))}
     axes |= {"query": range(batch.length), "key": range(batch.length)}
-    return ScoreAttribution(f"Scores of head {node} by path", values, axes, visible)
+    counted = counted if counted.any() else batch.real
+    return ScoreAttribution(f"Scores of head {node} by path", values, axes, visible, counted)
 
 
 def _side_by_path(

@@ -177,6 +177,7 @@ def _require_room(folded: Folded, request: Request, paths: int, top_k: int | Non
         f"Attribution over {terms:,} terms",
         max(result, 3 * one_input, pulled_back * unembed.raw_weight.numel()) * folded.W_E.itemsize,
         "Shrink it with target=, position=, max_length= or top_k=, or pass fewer sequences.",
+        folded.W_E.device,
     )
 
 

@@ -6,12 +6,8 @@ from torch import Tensor
 from interp.errors import UnsupportedError
 from interp.models.hooks import hooked_sites
 from interp.models.modules import rounds_to_float32
+from interp.models.running import tolerance
 from interp.models.transformer import Model
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """The relative error put down to rounding: 4e-10 in float64, and 7e-5 in float32."""
-    return torch.finfo(dtype).eps ** 0.6
 
 
 def relative_error(model: Model) -> float:

@@ -129,12 +129,12 @@ class Layer:
 
     @cached_property
     def k(self) -> Reader:
-        """Keys, with an entry for every head."""
+        """Keys by query head: unlike `sides`, it repeats a key head for each head that uses it."""
         return self.sides["k"].for_each_head(self.n_heads)
 
     @cached_property
     def v(self) -> Reader:
-        """Values, with an entry for every head."""
+        """Values by query head, likewise."""
         return self.sides["v"].for_each_head(self.n_heads)
 
     @cached_property
@@ -202,6 +202,10 @@ def fold(model: Model, length: int = PROBE_LENGTH) -> Folded:
         raise UnsupportedError(
             "This tool is for Transformers. For a pair model, see depth_readout, "
             "logit_by_layer, witness_tree, walk_attribution and patch."
+        )
+    if not model.embed.W_E.shape[1] == model.cfg.d_model == len(model.unembed.W_U):
+        raise UnsupportedError(
+            "This tool would not be exact: the model projects its embeddings to another width."
         )
     weights = _Weights(model)
     layers = tuple(

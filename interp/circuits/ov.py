@@ -90,7 +90,12 @@ class OVCircuits(Result):
         """The circuits as one tensor [path, source, output]."""
         paths = paths or self.paths
         size = 8 * len(paths) * len(self.inputs) * len(self.outputs)
-        require_memory(f"{len(paths):,} circuits", size, "Use .factored or .top_tokens.")
+        require_memory(
+            f"{len(paths):,} circuits",
+            size,
+            "Use .factored or .top_tokens.",
+            self.folded.W_E.device,
+        )
         axes = {"path": paths, "source": self.inputs, "output": self.outputs}
         return Labelled("Full OV circuits", torch.stack([self[path] for path in paths]), axes)
 

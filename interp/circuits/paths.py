@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from interp.circuits.folded import Folded
-from interp.errors import LabelError, TooLargeError, require_count
+from interp.errors import LabelError, TooLargeError, UnsupportedError, require_count
 from interp.results import plain_label
 
 MAX_PATHS = 100_000
@@ -48,6 +48,11 @@ def heads_of(folded: Folded, below: int | None = None) -> list[Node]:
     return [Node(layer, unit) for layer in layers for unit in range(folded.n_heads)]
 
 
+def require_heads(folded: Folded) -> None:
+    if not folded.layers:
+        raise UnsupportedError("This tool is about attention heads, and the model has no layers.")
+
+
 def parse_path(folded: Folded, label: str, below: int | None = None) -> Path:
     """The heads that a label names, all in layers under `below`."""
     text, layers = plain_label(label), len(folded.layers) if below is None else below
@@ -64,6 +69,7 @@ def parse_path(folded: Folded, label: str, below: int | None = None) -> Path:
 
 
 def parse_head(folded: Folded, label: str | Sequence[int]) -> Node:
+    require_heads(folded)
     text = ".".join(map(str, label)) if isinstance(label, tuple | list) else str(label)
     if len(path := parse_path(folded, text)) != 1:
         raise LabelError(f"Expected one head, such as '0.0', got {label!r}.")

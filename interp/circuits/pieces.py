@@ -142,7 +142,7 @@ def _scores(run: _Run, index: int, layer: Layer) -> Iterator[Comparison]:
     q, k = run.passed(index, "attn.hook_q"), run.passed(index, "attn.hook_k")
     if layer.rotary is not None:
         q, k = layer.rotary.turn(q), layer.rotary.turn(k)
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, for_each_head(k, layer)) / layer.attention_scale
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, repeat_shared(k, layer)) / layer.attention_scale
     pattern = scores.masked_fill(run.folded.hidden(index, run.toks), -torch.inf).softmax(-1)
     yield Comparison(
         pattern, run.made(index, "attn.hook_pattern"), largest_score(q, k, layer.attention_scale)
@@ -151,7 +151,7 @@ def _scores(run: _Run, index: int, layer: Layer) -> Iterator[Comparison]:
 
 def _mixing(run: _Run, index: int, layer: Layer) -> Iterator[Comparison]:
     pattern, v = run.passed(index, "attn.hook_pattern"), run.passed(index, "attn.hook_v")
-    z = torch.einsum("bhqk,bkhd->bqhd", pattern.to(v), for_each_head(v, layer))
+    z = torch.einsum("bhqk,bkhd->bqhd", pattern.to(v), repeat_shared(v, layer))
     yield Comparison(z, run.made(index, "attn.hook_z"))
 
 
@@ -182,7 +182,7 @@ def _unembedding(run: _Run, index: int, layer: Layer) -> Iterator[Comparison]:
         yield Comparison(logits, run.logits[..., outputs])
 
 
-def for_each_head(shared: Tensor, layer: Layer) -> Tensor:
+def repeat_shared(shared: Tensor, layer: Layer) -> Tensor:
     """Keys or values [..., key head, d_head], repeated for each head that uses them."""
     return shared.repeat_interleave(layer.n_heads // shared.shape[-2], dim=-2)
 

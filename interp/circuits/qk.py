@@ -12,7 +12,7 @@ from transformer_lens.utilities import matrix
 
 from interp.circuits.folded import Folded, Reader
 from interp.circuits.ov import carry, dense, top_entries
-from interp.circuits.paths import Node, Path, heads_of, parse_head, parse_path
+from interp.circuits.paths import Node, Path, heads_of, parse_head, parse_path, require_heads
 from interp.circuits.pieces import SCORING, THROUGH_HEADS, checked_fold
 from interp.circuits.scales import Scales, measure_scales, scale_inputs
 from interp.errors import UnsupportedError, unknown
@@ -140,6 +140,7 @@ def full_qk_circuits(
         pieces = (Piece.EMBEDDING, *SCORING, *THROUGH_HEADS)
         # The probe is as long as the circuit, so that it meets any window that the circuit would.
         folded = checked_fold(model, "A QK circuit", pieces, probe=batch.length)
+        require_heads(folded)
         _require_position_free(folded)
         return QKCircuits(folded, measure_scales(model, folded, batch, source), Vocabulary(model))
 
@@ -151,6 +152,7 @@ def composition_scores(model: Model, kind: str = "K") -> Labelled:
         raise unknown("kind of composition", kind, "QKV")
     pieces = THROUGH_HEADS if kind == "V" else (*THROUGH_HEADS, *SCORING)
     folded = checked_fold(model, f"{kind}-composition", pieces)
+    require_heads(folded)
     if kind != "V":
         _require_position_free(folded)
     heads, layers = [*map(str, heads_of(folded))], folded.layers

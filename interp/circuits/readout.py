@@ -98,6 +98,7 @@ class Request:
         """Those of the places in question at which the task has an answer."""
         scored = torch.zeros(self.batch.toks.shape, dtype=torch.bool)
         for chunk in self.batch.chunks():
+            task.require_labels(chunk.toks.cpu())
             scored[chunk.rows, : chunk.length] = task.scored(chunk.toks.cpu())
         return scored & self.asked()
 

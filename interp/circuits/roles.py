@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.circuits.attention import attention_patterns, visible_keys
+from interp.circuits.attention import attention_patterns, queries_that_matter, visible_keys
 from interp.circuits.folded import Folded, fold
 from interp.circuits.ov import full_ov_circuits
 from interp.circuits.patching.replacements import mean_activations
@@ -32,6 +32,10 @@ EXCESS = 0.1
 """A habit takes at least this share of the attention that an even spread would put elsewhere."""
 OF_HEAD, OF_MODEL = 0.4, 0.15
 """Copying or suppressing moves a logit by these shares of the head's and the model's largest."""
+FELT = 0.01
+"""A circuit weaker than this share of the model's strongest serves no token."""
+USUAL_FROM = 200
+"""The inputs that a head's usual attention at each pair of positions is a mean over."""
 
 
 class Role(NamedTuple):
@@ -103,7 +107,8 @@ def head_roles(
         strong = free & (own.abs() >= (OF_HEAD * largest).maximum(OF_MODEL * largest.max()))
         scores |= {"copying": own, "suppressing": own, "serves": strongest}
         holds |= {"copying": strong & (own > 0), "suppressing": strong & (own < 0)}
-        holds["serves"] = free & (strongest == strongest.amax(0))
+        is_felt = strongest > FELT * (strongest * free).max()
+        holds["serves"] = free & is_felt & (strongest == strongest.amax(0))
     held = [(i, role, x[i]) for i in range(len(heads)) for role, x in holds.items() if x[i].any()]
     ablations = [(heads[i], chosen | (role not in HABITS)) for i, role, chosen in held]
     statements = []
@@ -129,25 +134,51 @@ def _z(head: Node) -> str:
 def _habits(
     model: Model, folded: Folded, task: Task, toks: Int[Tensor, "batch pos"]
 ) -> dict[str, Float[Tensor, "head token"]]:
-    """(attention − even share) / (1 − even share), where there is both such a key and another."""
-    key = torch.arange(toks.shape[1], device=toks.device)
-    query, skip, heads = key[:, None], len(task.prefix), heads_of(folded)
-    sums = torch.zeros(len(HABITS), 3, len(heads), len(task.vocab), device=toks.device)
+    """(attention − chance) / (1 − chance), where there is both such a key and another.
+
+    Chance is an even spread. For duplicates it is at least what the head's usual attention at those
+    positions would give them, so that a head which only follows positions scores 0.
+    """
+    totals = torch.zeros(len(HABITS), 4, len(heads_of(folded)), len(task.vocab), device=toks.device)
+    usual = _usual_attention(model, toks[:USUAL_FROM])
     for chunk in toks.split(rows_per_chunk(model, toks)):
         patterns = attention_patterns(model, Batch.of(chunk)).values.float()
-        same, which = chunk[:, :, None] == chunk[:, None, :], chunk.flatten()
-        early = (key >= skip) & (key - skip < (query - skip) // 3 * folded.causal)
-        kinds = (same & (key != query), key == query - 1, early & ~same, key == query)
+        kinds = _kinds_of_key(chunk, len(task.prefix), folded.causal)
         for layer, visible in enumerate(visible_keys(model, folded, chunk)):
+            heads = slice(layer * folded.n_heads, (layer + 1) * folded.n_heads)
             seen = visible.transpose(0, 1)
-            units = slice(layer * folded.n_heads, (layer + 1) * folded.n_heads)
-            for kind, total in zip(kinds, sums, strict=True):
+            matters = queries_that_matter(folded, task, chunk, layer)
+            for kind, total in zip(kinds, totals, strict=True):
                 even = (kind & seen).sum(-1) / seen.sum(-1)
-                parts = torch.broadcast_tensors((patterns[units] * kind).sum(-1), even, even**0)
-                counted = torch.stack(parts) * ((even > 0) & (even < 1))
-                total[:, units].index_add_(2, which, counted.flatten(2))
-    mass, even, count = sums.cpu().unbind(1)
-    return dict(zip(HABITS, (mass - even) / (count - even), strict=True))
+                mass, positional = ((x[heads] * kind).sum(-1) for x in (patterns, usual))
+                parts = torch.broadcast_tensors(mass, even, positional, torch.ones_like(even))
+                counted = torch.stack(parts).where(matters & (even > 0) & (even < 1), 0)
+                total[:, heads].index_add_(2, chunk.flatten(), counted.flatten(2))
+    scores = {}
+    for habit, (mass, even, positional, count) in zip(HABITS, totals.cpu(), strict=True):
+        chance = even.maximum(positional) if habit == "duplicate-token" else even
+        # A head whose usual positions always hold duplicates leaves nothing to gain.
+        scores[habit] = (mass - chance) / (count - chance).maximum(0.01 * count)
+    return scores
+
+
+def _usual_attention(
+    model: Model, toks: Int[Tensor, "batch pos"]
+) -> Float[Tensor, "head 1 pos pos"]:
+    chunks = toks.split(rows_per_chunk(model, toks))
+    sums = [
+        attention_patterns(model, Batch.of(x)).values.float().sum(1, keepdim=True) for x in chunks
+    ]
+    return torch.stack(sums).sum(0) / len(toks)
+
+
+def _kinds_of_key(toks: Int[Tensor, "batch pos"], skip: int, causal: bool) -> list[Tensor]:
+    """For each habit, the keys that each query would attend to, as [batch, query, key] or less."""
+    key = torch.arange(toks.shape[1], device=toks.device)
+    query, same = key[:, None], toks[:, :, None] == toks[:, None, :]
+    in_first_third = (key >= skip) & (key - skip < (query - skip) // 3) & causal
+    # A previous token that equals the query would also be found by a duplicate-token head.
+    return [same & (key != query), (key == query - 1) & ~same, in_first_third & ~same, key == query]
 
 
 def _through_ov(

@@ -17,7 +17,8 @@ from interp.models.modules import Norm, normalise
 
 QKV = ("attn.hook_q", "attn.hook_k", "attn.hook_v")
 BEFORE_MIXING = ("hook_resid_pre", *QKV)
-AFTER_MIXING = ("attn.hook_z", "hook_attn_out", "hook_mlp_out", "hook_resid_post")
+AFTER_HEADS = ("hook_attn_out", "hook_mlp_out", "hook_resid_post")
+AFTER_MIXING = ("attn.hook_z", *AFTER_HEADS)
 """The hooks that a step offers, under TransformerLens's names and shapes."""
 
 Heads = Float[Tensor, "... head d_head"]

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from interp.circuits.exactness import agree
-from interp.circuits.folded import Folded
+from interp.circuits.folded import Folded, fold
 from interp.circuits.pieces import find_obstacle
 from interp.circuits.step import run_steps
+from interp.errors import UnsupportedError
+from interp.models.batching import require_rows_alike
 from interp.models.config_fields import FAMILIES, Piece
 from interp.models.hooks import has_own_modules, hooked_sites
 from interp.models.running import flushing_denormals, require_numbers, rows_per_chunk, run_cached
@@ -42,6 +44,15 @@ def allows_fast_pass(model: Model, folded: Folded) -> bool:
     return find_obstacle(model, folded, tuple(Piece)) is None  # Its config may be wrong.
 
 
+def fast_view(model: Model, length: int) -> Folded | None:
+    """Folded weights if the fast pass is allowed, for a tool that can also do without them."""
+    try:
+        folded = fold(model, length)
+        return folded if allows_fast_pass(model, folded) else None
+    except UnsupportedError:
+        return None
+
+
 def matches_model(model: Model, folded: Folded, batch: Batch) -> bool:
     """Whether the fast pass gives the model's logits on a spread of rows, of every length."""
     for chunk in batch[batch.spread(CHECKED_ROWS)].chunks(lambda x: rows_per_chunk(model, x)):
@@ -53,8 +64,13 @@ def matches_model(model: Model, folded: Folded, batch: Batch) -> bool:
 
 def runner(model: Model, folded: Folded, batch: Batch) -> Runner:
     """The fast pass for a batch that is large enough to repay checking it, or else the model."""
+    may_split = False
 
     def own(toks: Tensor, names: Collection[str]) -> tuple[Tensor, dict[str, Tensor]]:
+        nonlocal may_split
+        if len(toks) < len(batch) and not may_split:
+            require_rows_alike(model, toks)
+            may_split = True
         return run_cached(model, toks, names)
 
     def fast(toks: Tensor, names: Collection[str]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -99,6 +99,7 @@ class Architecture:
                 f"{self.n_layers} layers and {self.n_ctx} positions are past the limits of "
                 f"{MAX_LAYERS} and {MAX_CONTEXT}."
             )
+        require_count("d_mlp", self.d_mlp or 0, least=0)
         if self.n_key_value_heads is not None:
             require_count("n_key_value_heads", self.n_key_value_heads)
             if self.n_heads % self.n_key_value_heads:

@@ -1,6 +1,6 @@
 """`evaluate` and `predictions`: what a model answers, and how often it is right."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,15 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.limits import require_memory
+from interp.models.batching import require_rows_alike
 from interp.models.inputs import as_batch
 from interp.models.records import on_task, task_for
+from interp.models.running import rows_per_chunk
 from interp.models.scoring import Scores, run_task, score
 from interp.models.transformer import Model
 from interp.results import Labelled, Result, find_label
 from interp.tasks.base import Dataset, Task
-from interp.tasks.batch import Batch
+from interp.tasks.batch import Batch, Chunk
 from interp.tasks.search.oracle import solve
 from interp.tasks.search.task import SearchTask
 
@@ -34,10 +36,28 @@ def with_interval(right: Bool[Tensor, " answer"]) -> dict[str, float]:
 
 def spread_lookaheads(task: SearchTask) -> list[int]:
     """The lookaheads that a task's test sets cover, thinned evenly if there are many."""
-    if task.lookahead:
+    if task.lookahead is not None:
         return [task.lookahead]
-    deepest = task.max_lookahead or task.possible_lookaheads[-1]
-    return torch.linspace(1, deepest, min(MOST_LOOKAHEADS, deepest)).round().long().tolist()
+    deepest = task.possible_lookaheads[-1] if task.max_lookahead is None else task.max_lookahead
+    count = max(1, min(MOST_LOOKAHEADS, deepest))
+    return torch.linspace(min(1, deepest), deepest, count).round().long().tolist()
+
+
+def _test_sets(
+    model: Model, task: SearchTask, lookaheads: Sequence[int] | None, size: int, seed: int
+) -> dict[int | str, Tensor]:
+    """Which questions are right, for each lookahead and for random graphs."""
+    if lookaheads is None:
+        lookaheads = [] if task.graphs == "random" else spread_lookaheads(task)
+    groups: dict[int | str, Tensor] = {}
+    for lookahead in lookaheads:
+        subset = task.test_set(lookahead)
+        sample = subset.sample(max(1, size // 10), seed + lookahead)
+        groups[lookahead] = score(model, subset, sample.toks).right
+    random_graphs = task.test_set(None)
+    return groups | {
+        "random": score(model, random_graphs, random_graphs.sample(size, seed).toks).right
+    }
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,20 +92,32 @@ class Evaluation(Result):
         return {"answers right": self.accuracy, "inputs right throughout": self.sequence_accuracy}
 
 
-def task_inputs(model: Model, task: Task, inputs: Any) -> Batch:
-    """A user's inputs of any lengths, read by the task and known to fit the model. On the CPU."""
+def task_inputs(model: Model, task: Task, inputs: Any, labelled: bool = True) -> Batch:
+    """A user's inputs of any lengths, read by the task and known to fit the model. On the CPU.
+
+    Unless they are only beginnings, they must also be `labelled` by the task.
+    """
     with on_task(model, task):
         batch = as_batch(
             model, task.dataset(inputs) if isinstance(task, SearchTask) else inputs
         ).to("cpu")
     for chunk in batch.chunks():
         task.check(chunk.toks)
+        if labelled:
+            task.require_labels(chunk.toks)
     return batch
+
+
+def _chunks(model: Model, batch: Batch) -> Iterator[Chunk]:
+    """The inputs of each length."""
+    if batch.is_ragged or len(batch) > rows_per_chunk(model, batch.toks):
+        require_rows_alike(model, next(batch.chunks()).toks)
+    return batch.chunks()
 
 
 def _score_each(model: Model, task: Task, batch: Batch) -> Scores:
     parts = []
-    for chunk in batch.chunks():
+    for chunk in _chunks(model, batch):
         scores = score(model, task, chunk.toks)
         parts.append(scores._replace(rows=torch.arange(len(batch))[chunk.rows][scores.rows]))
     return Scores(*map(torch.cat, zip(*parts, strict=True)))
@@ -110,6 +142,8 @@ def evaluate(
     `size` random graphs.
     """
     task = task_for(model, task)
+    if lookaheads is not None and (data is not None or not isinstance(task, SearchTask)):
+        raise InputError("lookaheads chooses a search task's test sets, and does not go with data.")
     batch = (
         Batch.of(task.sample(size, seed).toks) if data is None else task_inputs(model, task, data)
     )
@@ -121,11 +155,7 @@ def evaluate(
         by, keys = "lookahead", solve(toks).lookahead
     groups: dict[int | str, Tensor] = {}
     if isinstance(task, SearchTask) and data is None:
-        depths = spread_lookaheads(task)
-        for depth in [*(lookaheads or depths * (task.graphs != "random")), None]:
-            subset = task.test_set(depth)
-            sample = subset.sample(max(1, size // 10) if depth else size, seed + (depth or 0))
-            groups[depth or "random"] = score(model, subset, sample.toks).right
+        groups = _test_sets(model, task, lookaheads, size, seed)
     else:
         groups = {key: scores.right[keys == key] for key in keys.unique().tolist()}
     return Evaluation(
@@ -158,7 +188,7 @@ def predictions(model: Model, inputs: Any, task: Task | str | None = None) -> Pr
     require_memory("The predictions", 14 * shape.numel(), "Pass fewer.")
     values = torch.full(shape, torch.nan, dtype=next(model.parameters()).dtype)
     valid = torch.zeros(shape, dtype=torch.bool)
-    for chunk in batch.chunks():
+    for chunk in _chunks(model, batch):
         answers, logits = run_task(model, task, chunk.toks)
         rows = torch.arange(len(batch))[chunk.rows][answers.rows]
         columns = torch.searchsorted(positions, answers.positions.contiguous())

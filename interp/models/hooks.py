@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
 
 from interp.errors import unknown
 from interp.models.transformer import Model, is_bridge
@@ -55,11 +56,22 @@ def _is_users(hook: Any) -> bool:
     return not (getattr(hook, "__module__", None) or "").startswith(_LIBRARY_HOOKS)
 
 
-def _users_ids(module: nn.Module, register: str) -> list[int]:
+def _users_functions(module: nn.Module, register: str) -> dict[int, Any]:
+    """The user's hooks in one of a module's registers, by their keys there."""
     # TransformerLens wraps each function that it attaches, and keeps the function in a handle.
     wrapped = {handle.hook.id: handle.user_hook for handle in vars(module).get("fwd_hooks", ())}
-    hooks = vars(module)[register]
-    return [key for key, hook in hooks.items() if _is_users(wrapped.get(key) or hook)]
+    functions = {key: wrapped.get(key) or hook for key, hook in vars(module)[register].items()}
+    return {key: function for key, function in functions.items() if _is_users(function)}
+
+
+def users_hooks(model: Model) -> list[Any]:
+    """The functions themselves, in no fixed order."""
+    found: list[Any] = []
+    for module in filter(has_users_hook, all_modules(model)):
+        for register in _REGISTERS:
+            found += _users_functions(module, register).values()
+        found += [vars(module)["forward"]] if "forward" in vars(module) else []
+    return found
 
 
 def has_users_hook(module: nn.Module) -> bool:
@@ -68,7 +80,7 @@ def has_users_hook(module: nn.Module) -> bool:
         return True
     if not any(_registers_of(state)):
         return False
-    return any(_users_ids(module, register) for register in _REGISTERS)
+    return any(_users_functions(module, register) for register in _REGISTERS)
 
 
 def hooked_sites(model: Model) -> list[str]:
@@ -78,7 +90,8 @@ def hooked_sites(model: Model) -> list[str]:
         for name, module in root.named_modules():
             if module in hooked:
                 hooked.remove(module)
-                sites.append(vars(module).get("name") or name or "the whole model")
+                own_name = module.name if isinstance(module, HookPoint) else None
+                sites.append(own_name or name or "the whole model")
     if any(getattr(nn.modules.module, f"_global{register}") for register in _REGISTERS):
         sites.append("every module")
     return sites
@@ -97,7 +110,7 @@ def without_hooks(model: Model) -> Iterator[None]:
         (module, register, vars(module)[register], users)
         for module in all_modules(model)
         for register in _REGISTERS
-        if vars(module)[register] and (users := _users_ids(module, register))
+        if vars(module)[register] and (users := _users_functions(module, register))
     ]
     try:
         for module, register, hooks, users in set_aside:

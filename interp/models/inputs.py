@@ -1,6 +1,6 @@
 """From whatever a user passes as input to tokens that the model can read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,11 +50,19 @@ def _read(model: Model, inputs: Any) -> Batch:
     if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "OU":
         inputs = inputs.tolist()
     if isinstance(inputs, list | tuple) and not all(map(is_number, inputs)):
-        return Batch.stack([_read(model, item) for item in inputs])
+        if not _is_padded_array(inputs):
+            return Batch.stack([_read(model, item) for item in inputs])
+        inputs = to_tokens(inputs, None)
     toks = to_tokens(inputs, lambda text: _encode(model, text))
     if isinstance(inputs, str) or hasattr(inputs, "toks") or record_of(model).task is not None:
         return Batch.of(toks)
     return Batch.masked(toks, _outside_padding(model, toks))
+
+
+def _is_padded_array(rows: Sequence[Any]) -> bool:
+    """Rows of ids of one length. They were padded together, so they are read together."""
+    are_rows = all(isinstance(row, list | tuple) or getattr(row, "ndim", 0) == 1 for row in rows)
+    return are_rows and all(len(row) == len(rows[0]) > 0 and is_number(row[0]) for row in rows)
 
 
 def _encode(model: Model, text: Any) -> Int[Tensor, "1 pos"]:
@@ -95,10 +103,23 @@ def _outside_padding(model: Model, toks: Int[Tensor, "batch pos"]) -> Bool[Tenso
     leading = is_pad.cummin(1).values
     trailing = is_pad.flip(1).cummin(1).values.flip(1)
     real = ~(leading | trailing)
-    # Where BOS is also the pad id, the last of a leading run is the BOS. But if the model adds
-    # none and some row has none, these are its own left-padded prompts.
-    has_bos = model.cfg.default_prepend_bos or bool(leading[:, 0].all())
-    if tokenizer.bos_token_id == tokenizer.pad_token_id and has_bos:
+    if tokenizer.bos_token_id == tokenizer.pad_token_id and _begins_with_bos(model, leading):
         rows = leading[:, 0].nonzero()[:, 0]
         real[rows, leading[rows].sum(1) - 1] = True
     return real
+
+
+def _begins_with_bos(model: Model, leading: Bool[Tensor, "batch pos"]) -> bool:
+    """Where BOS is also the pad id, whether the last of each leading run is a BOS.
+
+    A model that adds no BOS may still be given one. Then even its longest prompt has a run, of one.
+    """
+    shortest_run = int(leading.sum(1).min())
+    if model.cfg.default_prepend_bos or shortest_run == 1:
+        return True
+    if shortest_run:
+        raise InputError(
+            "Every row begins with padding, and this model's BOS is its pad id, so it is unclear "
+            'whether the prompts have a BOS. Pass {"input_ids": ..., "attention_mask": ...}.'
+        )
+    return False

@@ -24,6 +24,7 @@ SHIPPED = next(p for p in (_PACKAGE / "checkpoints", _PACKAGE.parent / "checkpoi
 """Inside the package in a wheel, and beside it in a clone."""
 
 MAX_FILE_BYTES = {".safetensors": 4e9, ".pt": 4e9, ".pth": 4e9, ".json": 1e8}
+RUN_IDENTITY = ("recipe", "settings", "hooks", "seed")
 LEAST_ACCURACY = 0.95
 """What a state dict with no config must score on its task, for the defaults to be believed."""
 
@@ -146,11 +147,17 @@ def _folded(model: Model, header: Header, weights: Weights) -> Model:
 def load_snapshots(source: PathLike, **options: Any) -> dict[int, Model]:
     """A training run's snapshots by step, from a shipped name or the run's folder."""
     shipped = {path.name: path for path in (SHIPPED / "snapshots").glob("*")}
-    files = sorted(shipped.get(str(source), Path(source)).glob("step-*.safetensors"))
+    files = sorted(shipped.get(str(source), Path(source).expanduser()).glob("step-*.safetensors"))
     if not files:
         raise CheckpointError(
             f"{source} holds no snapshots. Expected a training run's folder, or one of: "
             f"{', '.join(shipped)}."
         )
     models = [load_model(file, **options) for file in files]
+    runs = {str([record_of(model).training.get(x) for x in RUN_IDENTITY]) for model in models}
+    if len(runs) > 1:
+        raise CheckpointError(
+            f"{source} holds snapshots of {len(runs)} runs, with different recipes or seeds. "
+            "Move each run's to a folder of its own."
+        )
     return {record_of(model).training["step"]: model for model in models}

@@ -91,6 +91,7 @@ def build_bridge(
     plain = dict(config) | {
         "act_fn": _SAME_ACTIVATION.get(config["act_fn"], config["act_fn"]),
         "attn_scale": OFF,
+        "final_rms": architecture.final_rms and architecture.normalization_type is not None,
         "parallel_attn_mlp": False,
         "post_embedding_ln": False,
         "rotary_adjacent_pairs": True,

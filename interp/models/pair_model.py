@@ -125,6 +125,7 @@ class PairModel(HookedRootModule):
             f"The pair state of {batch:,} questions with {n:,} vertices",
             batch * n * n * self.cfg.d_state * self.w.element_size() * 6,
             "Pass fewer questions at a time; interp.evaluate and interp.predict do that for you.",
+            toks.device,
         )
         *blocks, last = self.blocks[: loops or self.depth(slots.size)]
         z, present = self.hook_start(self.start(toks, slots)), slots.present

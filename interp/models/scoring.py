@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.limits import LOGIT_ELEMENTS
 from interp.models.running import (
     answer_logits,
     device_of,
@@ -46,6 +47,11 @@ def answer_margin(
     return best_right - by_output.masked_fill(is_right, -torch.inf).amax(-2)
 
 
+def rows_of_logits(task: Task, toks: Int[Tensor, "batch pos"]) -> int:
+    """How many such inputs' logits to hold at once, with the few copies that judging them takes."""
+    return max(1, LOGIT_ELEMENTS // (4 * toks.shape[1] * len(task.outputs)))
+
+
 def run_task(
     model: Model, task: Task, toks: Int[Tensor, "batch pos"]
 ) -> tuple[Answers, Float[Tensor, "answer out"]]:
@@ -65,8 +71,8 @@ def run_task(
 
 
 def score(model: Model, task: Task, toks: Int[Tensor, "batch pos"]) -> Scores:
-    parts = []
-    for first in range(0, len(toks), step := 16 * rows_per_chunk(model, toks)):
+    parts, step = [], min(16 * rows_per_chunk(model, toks), rows_of_logits(task, toks))
+    for first in range(0, len(toks), step):
         (rows, positions, valid), logits = run_task(model, task, toks[first : first + step])
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         margin, loss = answer_margin(logits, valid), answer_loss(logits, valid)

@@ -16,6 +16,9 @@ from interp.errors import InputError, require_count, unknown
 from interp.limits import require_memory
 from interp.tasks.edits import edit_sequences, simpler_sequences
 
+UNSCORED = -1
+"""In place of a label, where no answer counts."""
+
 
 class Answers(NamedTuple):
     """The positions of a batch that count, in reading order, and the right answers at each."""
@@ -77,7 +80,7 @@ class Task(ABC):
     def scored(self, toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
         """Where there is an answer, whether a subclass says so in `counts` or in `answers`."""
         if type(self).answers is Task.answers or type(self).counts is not Task.counts:
-            return self.counts(toks)
+            return self.counts(toks).bool()
         rows, positions, _ = self.answers(toks)
         scored = torch.zeros_like(toks, dtype=torch.bool)
         scored[rows, positions] = True
@@ -85,48 +88,74 @@ class Task(ABC):
 
     def answers(self, toks: Int[Tensor, "batch pos"]) -> Answers:
         """All right answers. Override this where a position can have more than one."""
-        return self._labelled(toks, 0)
+        labels = self.scored_labels(toks)
+        rows, positions = (labels != UNSCORED).nonzero(as_tuple=True)
+        outputs = torch.arange(len(self.outputs), device=toks.device)
+        return Answers(rows, positions, labels[rows, positions, None] == outputs)
 
-    def final_answers(self, toks: Int[Tensor, "batch pos"]) -> Answers:
-        """The answers at the last position, in the rows where it counts."""
-        if type(self).answers is Task.answers:
-            return self._labelled(toks, toks.shape[1] - 1)
-        answers = self.answers(toks)
-        return Answers(*(part[answers.positions == toks.shape[1] - 1] for part in answers))
-
-    def _labelled(self, toks: Int[Tensor, "batch pos"], first: int) -> Answers:
-        labels, counts = self.label(toks), self.counts(toks)
-        if not labels.shape == counts.shape == toks.shape:
+    def scored_labels(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """`label` once it is checked, with `UNSCORED` wherever an answer does not count."""
+        labels = self.label(toks).long()
+        counts = None if type(self).counts is Task.counts else self.counts(toks).bool()
+        shapes = labels.shape, toks.shape if counts is None else counts.shape
+        if shapes != (toks.shape, toks.shape):
             raise InputError(
                 f"{self.name}.label and .counts must give one entry per token, "
-                f"{list(toks.shape)}, but gave {list(labels.shape)} and {list(counts.shape)}."
+                f"{list(toks.shape)}, but gave {list(shapes[0])} and {list(shapes[1])}."
             )
-        rows, positions = counts[:, first:].nonzero(as_tuple=True)
-        positions = positions + first
-        labels = labels[rows, positions, None]
-        valid = labels == torch.arange(len(self.outputs), device=toks.device)
-        if int(valid.count_nonzero()) != len(labels):
-            raise InputError(
-                f"{self.name}.label gave ids from {labels.min()} to {labels.max()}, "
-                f"but the task has {len(self.outputs)} outputs."
+        counted = labels if counts is None else labels[counts]
+        if counted.numel():
+            least, greatest = counted.aminmax()
+            if least < 0 or greatest >= len(self.outputs):
+                raise InputError(
+                    f"{self.name}.label gave ids from {least} to {greatest}, "
+                    f"but the task has {len(self.outputs)} outputs."
+                )
+        return labels if counts is None else labels.where(counts, UNSCORED)
+
+    def labelling_fault(self, toks: Int[Tensor, "batch pos"]) -> str | None:
+        """Why inputs this short have no labels, if `label` is written for full-length ones."""
+        if toks.shape[1] >= self.seq_len:
+            return None
+        try:
+            self.answers(toks[:2])
+        except Exception as error:  # Whatever the user's code raises.
+            return (
+                f"{self.name} cannot label inputs of {toks.shape[1]} tokens, where its own have "
+                f"{self.seq_len} ({type(error).__name__}: {error})."
             )
-        return Answers(rows, positions, valid)
+        return None
+
+    def require_labels(self, toks: Int[Tensor, "batch pos"]) -> None:
+        if fault := self.labelling_fault(toks):
+            raise InputError(fault)
 
     def draw(self, size: int, generator: torch.Generator) -> Int[Tensor, "batch pos"]:
         """Random inputs."""
-        shape = (size, self.seq_len - len(self.prefix))
-        picks = torch.randint(0, len(self.alphabet), shape, generator=generator)
+        if not self.alphabet:
+            raise InputError(f"{self.name} has an empty alphabet, so it must write its own draw.")
+        return self.uniform(size, self.seq_len - len(self.prefix), generator)
+
+    def uniform(
+        self, size: int, length: int, generator: torch.Generator
+    ) -> Int[Tensor, "batch pos"]:
+        """The prefix and then `length` letters of the alphabet, each equally likely."""
+        picks = torch.randint(0, len(self.alphabet), (size, length), generator=generator)
         prefix = torch.tensor(self.prefix, dtype=torch.long).expand(size, -1)
         return torch.cat([prefix, torch.tensor(self.alphabet)[picks]], dim=1)
 
     def edit(
         self, toks: Int[Tensor, "batch pos"], generator: torch.Generator
     ) -> Int[Tensor, "batch pos"]:
-        """One random, valid neighbour of each input."""
+        """One random, valid neighbour of each input. With no alphabet, a fresh input."""
+        if not self.alphabet:
+            return self.draw(len(toks), generator)
         return edit_sequences(toks, len(self.prefix), torch.tensor(self.alphabet), generator)
 
     def simplify(self, toks: Int[Tensor, " pos"]) -> Iterator[Int[Tensor, " _"]]:
         """Every input that is one step simpler. No chain of such steps may be endless."""
+        if not self.alphabet:
+            return iter(())
         return simpler_sequences(toks, len(self.prefix), self.alphabet)
 
     def identity(self, toks: Int[Tensor, " pos"]) -> Hashable:
@@ -207,7 +236,9 @@ class Dataset:
     def str_tok_labels(self) -> list[list[str]]:
         """The text of each label, empty at positions that do not count."""
         words = np.array([*self.task.outputs, ""], dtype=object)
-        return words[self.labels.where(self.task.counts(self.toks), -1).cpu().numpy()].tolist()
+        return words[
+            self.labels.where(self.task.scored(self.toks), UNSCORED).cpu().numpy()
+        ].tolist()
 
     def __len__(self) -> int:
         return len(self.toks)

@@ -50,5 +50,5 @@ def simpler_sequences(
     for candidate in filter(None, shorter):
         yield torch.tensor(head + candidate)
     for i, token in enumerate(body):
-        for earlier in alphabet[: alphabet.index(token)]:
+        for earlier in alphabet[: alphabet.index(token)] if token in alphabet else ():
             yield torch.tensor([*head, *body[:i], earlier, *body[i + 1 :]])

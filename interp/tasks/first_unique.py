@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from jaxtyping import Int
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from interp.errors import InputError, require_count
 from interp.tasks.base import Dataset, Task, require_in_range
+from interp.tasks.compiling import compiled
 
 START = "?"
 
@@ -56,7 +56,7 @@ class UniqueCharDataset(Dataset):
         super().__init__(task, task.sample(size, seed).toks)
 
 
-@numba.njit(cache=True)
+@compiled
 def _first_unique(toks: np.ndarray, start: int) -> np.ndarray:
     # A repeated letter never becomes unique again, so the answer's position only moves right.
     labels = np.empty_like(toks)

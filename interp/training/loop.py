@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from interp.tasks.base import Task
 from interp.training.optimizer import Optimizer
 from interp.training.recipe import Recipe, TransformerRecipe
 from interp.training.recipes import RECIPES
+from interp.training.run_folders import digest_of_code, holding, remove_snapshots_after
+from interp.training.settings import checked_setting
 
 SECONDS_BETWEEN_SAVES = 10
 _INITIAL, _BATCH, _VALIDATION = range(3)
@@ -59,8 +62,8 @@ def train(
     }
     folder = None if run_dir is None else Path(run_dir).expanduser()
     run = _Run(chosen, json.loads(json.dumps(identity)), choose_device(device), folder, hooks)
-    saved = run.read_progress()
-    with flushing_denormals(), torch.enable_grad():
+    with holding(folder), flushing_denormals(), torch.enable_grad():
+        saved = run.read_progress()
         while run.attempt < chosen.attempts:
             if (model := run.make_attempt(saved, progress)) is not None:
                 return model.eval()
@@ -83,7 +86,9 @@ def _resolve(recipe: str | Task | Recipe, changes: dict[str, Any]) -> Recipe:
             raise unknown("recipe setting", name, known)
     if changes.keys() - {"attempts"}:  # The checks were set for the recipe as it stands.
         changes = {"checks": ()} | changes
-    return replace(recipe, **changes)
+    return replace(
+        recipe, **{name: checked_setting(recipe, name, x) for name, x in changes.items()}
+    )
 
 
 def snapshot_steps(steps: int) -> set[int]:
@@ -109,6 +114,10 @@ class _Run:
         key = [self.identity["seed"], self.attempt, self.step * (purpose != _INITIAL), purpose]
         return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
 
+    @cached_property
+    def code(self) -> str | None:
+        return digest_of_code(self.recipe, [hook for _, hook in self.hooks])
+
     def counters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("attempt", "step", "examples", "seconds")}
 
@@ -127,12 +136,17 @@ class _Run:
             raise InputError(
                 f"{self.folder} holds a run with another recipe or seed. Use a new folder."
             )
+        if header.get("code") != self.code:
+            raise InputError(
+                f"{self.folder} holds a run from before the task or a hook was changed. Use a new "
+                "folder, or delete this one."
+            )
         vars(self).update({name: header[name] for name in self.counters()})
         return tensors
 
     def save_progress(self, optimizer: Optimizer) -> None:
         if self.folder is not None:
-            header = {"identity": self.identity, **self.counters()}
+            header = {"identity": self.identity, "code": self.code, **self.counters()}
             write_tensors(self.folder / "progress.safetensors", header, optimizer.tensors())
 
     def make_attempt(self, saved: dict[str, torch.Tensor] | None, progress: bool) -> Model | None:
@@ -150,6 +164,8 @@ class _Run:
         if saved:
             optimizer.restore(saved)
         self.save_progress(optimizer)
+        if self.folder is not None:
+            remove_snapshots_after(self.folder, self.step)
         title = self.identity["recipe"] + f" (attempt {self.attempt + 1})" * bool(self.attempt)
         last_save = time.monotonic()
         with tqdm(desc=title, total=recipe.steps, initial=self.step, disable=not progress) as bar:

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from interp.errors import require_between, require_count
 from interp.limits import chunk_rows
 from interp.models.hooks import Edit, editing
 from interp.models.pair_model import PairConfig, PairModel
@@ -61,6 +62,18 @@ class PairRecipe(Recipe):
     """The share of combs in a batch."""
     damping: float = 0.0
     """In the last stage, each step of a propagator's walks loses up to this share of its weight."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_between("combs", self.combs, 0, 0.5)
+        require_between("damping", self.damping, 0, 1)
+        require_between("name_noise", self.name_noise, 0, 100)
+        require_count("the least of loops", self.loops[0])
+        require_count("the most of loops", self.loops[1], least=self.loops[0])
+        require_count("the number of sizes", len(self.sizes))
+        for size, share in self.sizes:
+            require_between("each of sizes", size, 5, self.config.vertices or self.config.pool)
+            require_between("each share in sizes", share, 1e-9, 1)
 
     def build(self, generator: torch.Generator) -> Model:
         model = PairModel(self.config, generator)

@@ -1,5 +1,6 @@
 """What a recipe is, and the one that trains a small Transformer on any task."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, is_dataclass
@@ -9,8 +10,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from interp.errors import InputError, require_count
-from interp.models.architecture import Architecture
+from interp.errors import InputError, require_between, require_count, unknown
+from interp.models.architecture import CHOICES, Architecture
 from interp.models.building import build_transformer
 from interp.models.masks import Mask, attach_masks
 from interp.models.running import answer_logits, device_of
@@ -41,6 +42,7 @@ class Recipe(ABC):
         numbers = all(isinstance(value, int | float) for value in (self.rate, self.decay))
         if not (numbers and self.rate > 0 and 0 < self.decay <= 1):
             raise InputError(f"Expected rate > 0 and 0 < decay ≤ 1, got {self.rate}, {self.decay}.")
+        require_between("weight_decay", self.weight_decay, 0, math.inf)
 
     @abstractmethod
     def build(self, generator: torch.Generator) -> Model:
@@ -100,6 +102,9 @@ class TransformerRecipe(Recipe):
     @property
     def architecture(self) -> Architecture:
         require_count("n_heads", self.n_heads)
+        if self.act_fn not in CHOICES["act_fn"]:
+            raise unknown("act_fn", self.act_fn, filter(None, CHOICES["act_fn"]))
+        require_count("d_model", self.d_model, least=self.n_heads)
         return Architecture(
             n_layers=self.n_layers,
             n_heads=self.n_heads,

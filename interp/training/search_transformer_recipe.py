@@ -1,5 +1,6 @@
 """Training a Transformer to search. On the answer alone it does not learn in a laptop's time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from interp.errors import require_between, require_count
 from interp.models.hooks import editing
 from interp.models.masks import Mask
 from interp.models.running import answer_logits, device_of
@@ -35,6 +37,15 @@ class SearchTransformerRecipe(TransformerRecipe):
     """The share of random graphs in a batch."""
     one_hot: bool = False
     """Fixed one-hot embeddings and read-out, as in the benchmark authors' model."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_between("random_graphs", self.random_graphs, 0, 1)
+        require_between("reach_weight", self.reach_weight, 0, math.inf)
+        require_count("n_layers", self.n_layers)
+        # Each token, and each position or each triple and place in it, has a direction of its own.
+        positions = self.task.seq_len if self.one_hot else size_of(self.task.seq_len) + 8
+        require_count("d_model", self.d_model, least=len(self.task.vocab) + positions)
 
     @classmethod
     def authors(cls, vertices: int, hidden: int = 16, **changes: Any) -> "SearchTransformerRecipe":

@@ -4,7 +4,9 @@ import uuid
 from importlib.resources import files
 from typing import Any
 
+from jaxtyping import Int
 from markupsafe import Markup
+from torch import Tensor
 
 from interp.circuits.attention import Patterns, attention_patterns
 from interp.errors import TooLargeError
@@ -46,7 +48,7 @@ def _view(model: Model, batch: Batch, task: Task | None) -> AttentionView:
         "heads": plain.axes["head"],
         "causal": plain.causal,
         "tokens": plain.str_toks,
-        "answers": [Dataset(task, x[None].cpu()).str_tok_labels[0] if task else [] for x in batch],
+        "answers": [_answers(task, toks[None].cpu()) for toks in batch],
         "thousandths": [_thousandths(view, lengths) for view in (plain, weighted)],
     }
     bundle = (files("circuitsvis") / "dist/cdn/iife.js").read_text(encoding="utf-8")
@@ -61,3 +63,9 @@ def _thousandths(patterns: Patterns, lengths: list[int]) -> list[Any]:
     """Each input's [head, query, key], as whole numbers."""
     rounded = (1000 * patterns.values).round().int()
     return [rounded[:, row, :length, :length].tolist() for row, length in enumerate(lengths)]
+
+
+def _answers(task: Task | None, toks: Int[Tensor, "1 pos"]) -> list[str]:
+    if task is None or task.labelling_fault(toks):
+        return []
+    return Dataset(task, toks).str_tok_labels[0]

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from interp.errors import InputError, TooLargeError, UnsupportedError
-from interp.files import PathLike, write_atomically
+from interp.files import PathLike, require_writable, write_atomically
 from interp.models.inputs import as_tokens
 from interp.models.pair_model import PairModel
 from interp.models.records import on_task, record_of
@@ -28,6 +28,7 @@ def report(
     """Write a page that needs no network. Without a task it shows only what the weights tell."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"A report's name ends in .html, got {str(path)!r}.")
+    require_writable(path)
     with on_task(model, task) as chosen:
         subject = Subject(model, chosen)
         run_cached(model, as_tokens(model, subject.toks[:1]), ())  # A broken model is one error.

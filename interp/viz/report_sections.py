@@ -10,7 +10,7 @@ from torch import Tensor
 from interp.adversarial.explanation import explain_failure
 from interp.adversarial.search import find_adversarial
 from interp.adversarial.shrinking import shrink
-from interp.adversarial.verification import verify
+from interp.adversarial.verification import verify_if_possible
 from interp.circuits.attribution import dla_by_path
 from interp.circuits.graphs.combs import comb_experiment
 from interp.circuits.graphs.depth import depth_readout, logit_by_layer
@@ -92,7 +92,7 @@ class Subject:
         each = self.model.cfg.n_layers * self.model.cfg.n_heads * self.toks.shape[1] ** 2
         yield (
             show_attention(
-                self.model, self.toks[: max(1, min(8, MOST_WEIGHTS // each))], self.task
+                self.model, self.toks[: max(1, min(8, MOST_WEIGHTS // max(1, each)))], self.task
             ),
             (
                 "Rows are queries and columns keys; click a head to zoom. Highlighted tokens are "
@@ -229,8 +229,8 @@ class Subject:
             found,
             "Failures found by search, by kind. Counts follow the search, and are not rates.",
         )
-        if max_len := task.longest_within(VERIFIED_INPUTS):
-            proof = verify(self.model, task, max_len=max_len, progress=False)
+        proof = verify_if_possible(self.model, task, task.longest_within(VERIFIED_INPUTS))
+        if proof is not None:
             yield proof.plot(), f"{proof.summary()} These counts are exact."
         if found:
             small = shrink(self.model, task, found[0])

@@ -326,13 +326,15 @@ def roles(case):
 
 def verification(case):
     ours = interp.verify(case.model, Echo(), max_len=4, progress=False)
+    whole, start = (run(case.model, torch.tensor([x]))[0][0, 0] for x in ([0, 1, 2, 3], [0]))
+    is_causal = torch.allclose(whole, start, rtol=case.precision / 4, atol=case.precision / 4)
     for length, failures in ours.failures_by_length.items():
         toks = torch.tensor([*itertools.product(range(4), repeat=length)])
         logits = run(case.model, toks)[0].double()
         margins = logits.gather(2, toks[..., None])[..., 0] - logits.scatter(
             2, toks[..., None], -1e9
         ).amax(2)
-        margins = margins[:, -1] if case.model.cfg.attention_dir == "causal" else margins.amin(1)
+        margins = margins[:, -1] if is_causal else margins.amin(1)
         assert failures == (margins <= 0).sum()
         case.close(ours.lengths["smallest_margin"][length - 1], margins.min())
 

@@ -16,9 +16,15 @@ from interp.models.hooks import hooked_sites
 from interp.models.transformer import HAS_HOOKED_TRANSFORMER
 from tests.architectures.configs import LOCAL, configured
 from tests.architectures.families import FAMILIES, random_bridge
-from tests.architectures.hook_loops import GAP, Case, at, edges, put, run
+from tests.architectures.hook_loops import GAP, Case, activations, at, edges, put, run
 from tests.architectures.table import prompts
-from tests.helpers import assert_close, needs_hooked_transformer, random_model, random_toks
+from tests.helpers import (
+    RunningMax,
+    assert_close,
+    needs_hooked_transformer,
+    random_model,
+    random_toks,
+)
 
 CONFIGS = ["TransformerBridgeConfig", "HookedTransformerConfig"][: 1 + HAS_HOOKED_TRANSFORMER]
 
@@ -190,3 +196,58 @@ def test_cached_alibi_slopes_carry_nothing_between_inputs():
     assert_close(model(short), alone, 1e-6)
     model(random_toks())
     assert_close(interp.dla_by_path(model, short).total, alone, 1e-6)
+
+
+def first_row_only(z, hook):
+    z[0, :, 1] = 0
+
+
+def batch_mean(z, hook):
+    z[:, :, 1] = z[:, :, 1].mean(0)
+
+
+def each_rows_own_place(z, hook):
+    z[torch.arange(3), [4, 2, 5]] = 0
+
+
+@pytest.mark.parametrize("hook", [first_row_only, batch_mean, each_rows_own_place])
+def test_hooks_that_depend_on_the_batch(hook, monkeypatch):
+    model, pair, name = random_model(), (random_toks(0), random_toks(1)), "blocks.1.attn.hook_z"
+    model.add_hook("blocks.0.attn.hook_z", hook)
+    edits = {name: put((..., 1, slice(None)), at(model, pair[1], name))}
+    change = (run(model, pair[0], edits)[0] - model(pair[0]))[:, -1]
+    ours = interp.patch(model, *pair, **GAP).at(layer=1, head=1)
+    assert_close(ours, (change[:, 1] - change[:, 2]).mean())
+    assert not interp.patch_edges(model, pair[0], pair[0], **GAP).values.abs().max() > 1e-12
+    assert_close(interp.dla_by_path(model, pair[0]).total, model(pair[0]))
+
+    monkeypatch.setattr("interp.limits.CHUNK_ELEMENTS", 150)
+    many = random_toks(batch=30)
+    for tool in (
+        interp.dla_by_path,
+        interp.ablate,
+        lambda *x: interp.predictions(*x, RunningMax()),
+    ):
+        with pytest.raises(IndexError if hook is each_rows_own_place else UnsupportedError):
+            tool(model, many)
+
+
+def test_queries_and_keys_are_patched_in_compatibility_mode():
+    model = random_bridge("GPT-2")
+    model.enable_compatibility_mode(disable_warnings=True)
+    activations(Case(model, model, prompts(0), prompts(1)))
+
+
+def test_embeddings_of_another_width():
+    model = random_bridge("OPT", word_embed_proj_dim=8)
+    activations(Case(model, model, prompts(0), prompts(1)))
+    for tool in (interp.dla_by_path, interp.full_ov_circuits):
+        with pytest.raises(UnsupportedError, match="another width"):
+            tool(model, random_toks())
+
+
+def test_a_hook_on_a_heads_own_pattern_leaves_its_scores_alone():
+    model, toks = random_model(), random_toks()
+    before = interp.attention_by_path(model, toks, "1.1").values
+    model.add_hook("blocks.1.attn.hook_pattern", lambda pattern, hook: pattern / 2)
+    assert_close(interp.attention_by_path(model, toks, "1.1").values, before)

@@ -50,3 +50,10 @@ def test_against_hook_loops(name):
     dla = interp.dla_by_path(model, CLEAN, position=-1, top_k=10, **gap)
     own = torch.stack([model(text)[0, -1, 1] - model(text)[0, -1, 2] for text in CLEAN])
     case.close(dla.values.sum(0), own)
+
+
+def test_large_scores_do_not_stop_a_model_from_being_saved(tmp_path):
+    model = load_bridge("EleutherAI/pythia-14m")
+    copy = interp.load_model(interp.save_model(model, tmp_path / "m.safetensors"), fold=False)
+    toks = model.to_tokens(CLEAN[0])
+    assert_close(copy(toks), model(toks), 1e-3)

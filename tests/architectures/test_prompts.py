@@ -165,6 +165,10 @@ def test_padding_in_bare_ids():
     assert read(model, [[0, 0, 4, 0, 5, 0], [0] * 6]) == [[0, 4, 0, 5], [0]]
     model.cfg.default_prepend_bos = False
     assert read(model, [[0, 0, 4], [3, 4, 5]]) == [[4], [3, 4, 5]]
+    assert as_batch(model, [[0, 0, 4], [3, 4, 5]]).lengths.tolist() == [1, 3]
+    assert read(model, [[0, 0, 4], [0, 4, 5]]) == [[0, 4], [0, 4, 5]]
+    with pytest.raises(InputError, match="unclear whether the prompts have a BOS"):
+        read(model, [[0, 0, 4], [0, 0, 5]])
     model = with_tokenizer(pad="<pad>")
     assert read(model, [[1, 0, 0, 4, 1]]) == [[0, 0, 4]]
     with pytest.raises(InputError, match="Input 1 is empty"):

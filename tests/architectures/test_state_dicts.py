@@ -128,6 +128,12 @@ def test_a_low_score_does_not(saved):
     assert interp.load_model(file, task="first-unique", config={}).cfg.attention_dir == "causal"
 
 
+def test_final_rms_means_nothing_without_norms(saved):
+    config = {"normalization_type": None, "final_rms": True}
+    loaded = interp.load_model(saved(state := random_state(config)), **GELU | config)
+    assert_same_model(loaded, plain_logits({"normalization_type": None}, state, TOKS))
+
+
 def test_a_stated_dtype(saved):
     for dtype in (torch.float64, "torch.float64"):
         model = interp.load_model(saved(random_state({})), dtype=dtype)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import interp
-from interp.errors import InputError, TrainingError
+from interp.errors import CheckpointError, InputError, TrainingError
 from interp.training.recipe import TransformerRecipe
 from interp.training.recipes import RECIPES
 from interp.training.search_transformer_recipe import SearchTransformerRecipe
@@ -116,3 +116,53 @@ def test_an_interrupted_save_leaves_the_earlier_file(tmp_path, model, propagator
 def test_bad_settings(changes, cause):
     with pytest.raises(InputError, match=cause):
         interp.train("first-unique", **changes)
+
+
+def test_a_folder_is_not_reused_once_the_label_is_edited(tmp_path):
+    def task_with(label):
+        return type("Mine", (RunningMax,), {"label": label})()
+
+    def labeller(shift):
+        return lambda self, toks: (toks + shift) % 7
+
+    options = {"steps": 3, "run_dir": tmp_path, **QUIET}
+    first = interp.train(task_with(labeller(1)), **options)
+    assert same_weights(interp.train(task_with(labeller(1)), **options), first)
+    with pytest.raises(InputError, match="before the task or a hook was changed"):
+        interp.train(task_with(labeller(2)), **options)
+
+
+def test_a_folder_is_not_reused_once_a_hook_is_edited(tmp_path):
+    options, site = {"steps": 3, "run_dir": tmp_path, **QUIET}, "blocks.0.attn.hook_z"
+    interp.train("first-unique", hooks=[(site, lambda z, hook: 2 * z)], **options)
+    with pytest.raises(InputError, match="before the task or a hook was changed"):
+        interp.train("first-unique", hooks=[(site, lambda z, hook: 3 * z)], **options)
+
+
+def test_two_runs_never_share_a_folder(tmp_path):
+    class StartsAnother(TransformerRecipe):
+        def validate(self, model, step, generator):
+            with pytest.raises(InputError, match="Another run is training"):
+                interp.train(self, run_dir=tmp_path / "a", **QUIET)
+            return 1.0
+
+    interp.train(StartsAnother(task=RunningMax(), steps=2), run_dir=tmp_path / "a", **QUIET)
+    interp.train(RunningMax(), seed=1, steps=5, run_dir=tmp_path / "b", **QUIET)
+    (tmp_path / "b/step-000005.safetensors").rename(tmp_path / "a/step-000005.safetensors")
+    with pytest.raises(CheckpointError, match="snapshots of 2 runs"):
+        interp.load_snapshots(tmp_path / "a")
+
+
+def test_a_failed_attempts_snapshots_are_removed(tmp_path):
+    class StopsInItsSecondAttempt(TransformerRecipe):
+        scores = iter([1.0, 0.0, 0.0])
+
+        def validate(self, model, step, generator):
+            return next(self.scores)
+
+    checks = ((2, 0.5), (10, 0.5))
+    recipe = StopsInItsSecondAttempt(task=RunningMax(), steps=10, checks=checks, attempts=2)
+    with pytest.raises(TrainingError):
+        interp.train(recipe, run_dir=tmp_path, **QUIET)
+    snapshots = interp.load_snapshots(tmp_path).values()
+    assert {interp.record_of(model).training["attempt"] for model in snapshots} == {1}

@@ -44,7 +44,9 @@ class PairRun:
     def record(self, names: Sequence[str], **options: Any) -> dict[str, Tensor]:
         """Run the model, set `logits` by slot, and return activations without a batch axis."""
         need = 2 * len(names) * len(self.names) ** 2 * self.model.w.nbytes
-        require_memory(f"{len(names)} pair states", need, "Ask about a smaller graph.")
+        require_memory(
+            f"{len(names)} pair states", need, "Ask about a smaller graph.", self.toks.device
+        )
         logits, cache = run_cached(self.model, self.toks, names, **options)
         self.logits = logits[0, self.ids]
         return {name: x[0] for name, x in cache.items()}

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.circuits.folded import Folded
-from interp.circuits.patching.effects import Effects, sweep
+from interp.circuits.patching.effects import CHECKED_CELLS, Effects, sweep
 from interp.circuits.patching.metrics import (
     Logits,
     Measure,
@@ -59,6 +59,7 @@ def patch(
     at: Mapping[str, Any] | None = None,
     denoise: bool = False,
     estimate: bool = False,
+    check: int = CHECKED_CELLS,
     **measured: Unpack[MetricOptions],
 ) -> Effects:
     """Run `clean` with one part at a time taken from `corrupt`, and see how a metric changes.
@@ -77,6 +78,7 @@ def patch(
         at: Labels to keep, by axis. A negative position counts from each input's own end.
         denoise: Run `corrupt` with parts taken from `clean` instead.
         estimate: Attribution patching: all cells from one gradient.
+        check: How many cells of an estimate are also patched exactly.
         **measured: What is measured. `target`, less `versus`, is a logit; or `metric` is "margin",
             "loss", "accuracy", "kl" or a function of the logits. `position` is one position, or
             one for each input. `task` reads text and gives the answers.
@@ -87,7 +89,7 @@ def patch(
         metric = make_metric(model, batch, _by_id(clean, batch, measured))
     base, donor = (other, batch) if denoise else (batch, other)
     title = f"patching {site} from {'clean' if denoise else 'corrupt'} inputs"
-    return _intervene(model, metric, base, donor, cells, title, estimate)
+    return _intervene(model, metric, base, donor, cells, title, estimate, check)
 
 
 def ablate(
@@ -101,6 +103,7 @@ def ablate(
     reference: Any = None,
     seed: int = 0,
     estimate: bool = False,
+    check: int = CHECKED_CELLS,
     **measured: Unpack[MetricOptions],
 ) -> Effects:
     """As `patch`, with zeros, the mean over `reference`, or a random other input in its place.
@@ -121,7 +124,9 @@ def ablate(
         cells = Cells(model, inputs, batch, site, by, at)
         metric = make_metric(model, batch, _by_id(inputs, batch, measured))
     donor = _donor(model, method, batch, pool, list(cells.names.values()), seed)
-    return _intervene(model, metric, batch, donor, cells, f"{method} ablation of {site}", estimate)
+    return _intervene(
+        model, metric, batch, donor, cells, f"{method} ablation of {site}", estimate, check
+    )
 
 
 def _donor(
@@ -230,6 +235,7 @@ def _intervene(
     cells: Cells,
     title: str,
     estimate: bool,
+    check: int,
 ) -> Effects:
     folded = view_for(model, base.length, list(cells.names.values()))
 
@@ -247,7 +253,7 @@ def _intervene(
 
     with inspecting(model):
         title = f"Change in {metric.name} from {title}"
-        return sweep(title, metric, cells.axes, exact, first_order if estimate else None)
+        return sweep(title, metric, cells.axes, exact, first_order if estimate else None, check)
 
 
 def _exact(
@@ -255,6 +261,8 @@ def _exact(
 ) -> Float[Tensor, " entry"]:
     """A chunk's share of the unpatched metric, and then of each cell's change to it."""
     unpatched = measure([each.run.logits for each in runs])
+    if not len(wanted):
+        return unpatched
     changes = unpatched.new_empty(len(wanted))
     most_copies = min(each.run.most_copies for each in runs)
     layers = runs[0].cells.first_layers(wanted)
@@ -274,7 +282,8 @@ def _groups(
     """
     beginnings = layers * (int(starts.max()) + 1) + starts
     cells_each = len(starts) // len(beginnings.unique())
-    beginnings -= starts % max(1, most_copies // (2 * cells_each))
+    together = max(1, most_copies // (2 * cells_each))
+    beginnings -= starts % together  # With 3 together, positions 0 1 2 3 4 begin at 0 0 0 3 3.
     return [(beginnings == each).nonzero()[:, 0] for each in beginnings.unique()]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from interp.circuits.patching.edges import Chunk, measure_sets, wired_chunks
+from interp.circuits.patching.edges import WiredChunk, measure_sets, wired_chunks
 from interp.circuits.patching.metrics import ON_ANSWERS, make_metric
 from interp.circuits.patching.wiring import Wiring
 from interp.errors import InputError, TooLargeError, require_count, unknown
@@ -33,18 +33,31 @@ class Circuit(Result):
     """The edges kept, each with the share of the behaviour that the circuit loses without it."""
     of: int
     metric: str
+    keep: float
+    """The share that was asked for."""
     faithfulness: float
     """On held-out inputs: 1 is the whole model, and 0 is every edge resampled."""
     random_faithfulness: float
     curve: pd.DataFrame
     """Held-out faithfulness by number of edges, for the circuits found and for random ones."""
 
+    @property
+    def fell_short(self) -> bool:
+        """Whether the circuit keeps less than was asked for, on the held-out inputs."""
+        return self.faithfulness < self.keep - 1e-9
+
     def summary(self) -> str:
-        return (
+        text = (
             f"{len(self.edges)} of {self.of} edges keep {self.faithfulness:.1%} of the "
             f"{self.metric} on held-out inputs. As many random edges keep "
             f"{self.random_faithfulness:.1%}."
         )
+        if self.fell_short:
+            text += (
+                f" That falls short of the {self.keep:.1%} asked for, which it kept only on the "
+                "inputs that it was chosen on. Pass a larger size."
+            )
+        return text
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.edges.items(), columns=["edge", "lost without it"])
@@ -81,7 +94,7 @@ def find_circuit(
             "patch_edges(..., estimate=True) ranks any number."
         )
     need = 24 * len(wiring.writers) * clean.numel() * wiring.folded.W_E.shape[1]
-    require_memory("The search", need, "Pass a smaller size.")
+    require_memory("The search", need, "Pass a smaller size.", clean.device)
     everything = list(wiring.edges)
 
     def shares(base: Tensor, donor: Tensor, circuits: list[list[str]]) -> list[float]:
@@ -117,10 +130,10 @@ def find_circuit(
         without = shares(held, other, [[e for e in kept if e != edge] for edge in kept])
     ours, chance = curve.set_index("edges").loc[len(kept)].tolist()
     needs = sorted(zip(kept, without, strict=True), key=lambda pair: pair[1])
-    return Circuit({e: ours - x for e, x in needs}, len(order), metric, ours, chance, curve)
+    return Circuit({e: ours - x for e, x in needs}, len(order), metric, keep, ours, chance, curve)
 
 
-def _by_need(chunks: list[Chunk], edges: list[str]) -> list[str]:
+def _by_need(chunks: list[WiredChunk], edges: list[str]) -> list[str]:
     """All edges, with the last to be dropped first."""
     left, dropped, cost = list(edges), list[str](), dict[str, float]()
     bar = tqdm(desc="Dropping edges", total=len(edges), delay=10, leave=False)

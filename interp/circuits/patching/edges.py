@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor
 
-from interp.circuits.patching.effects import Effects, sweep
+from interp.circuits.patching.effects import CHECKED_CELLS, Effects, sweep
 from interp.circuits.patching.metrics import (
     Measure,
     Metric,
@@ -27,7 +27,7 @@ from interp.results import plain_label
 from interp.tasks.batch import Batch
 
 
-class Chunk(NamedTuple):
+class WiredChunk(NamedTuple):
     """Inputs that are measured together: one run for each length among them."""
 
     wiring: Wiring
@@ -45,7 +45,7 @@ class Chunk(NamedTuple):
 
 def wired_chunks(
     wiring: Wiring, corrupt: Batch, metric: Metric, denoise: bool = False
-) -> Iterator[Chunk]:
+) -> Iterator[WiredChunk]:
     """The metric's clean inputs and these corrupt ones, a few at a time."""
     for parts in chunks_of(wiring.model, metric):
         runs = []
@@ -54,17 +54,17 @@ def wired_chunks(
             base, donor = reversed(pair) if denoise else pair
             runs.append(WiredRun(wiring, base, donor, part.readout))
         of_clean = [(wired.other if denoise else wired.run).logits for wired in runs]
-        yield Chunk(wiring, runs, metric.on(parts, of_clean))
+        yield WiredChunk(wiring, runs, metric.on(parts, of_clean))
 
 
-def measure_sets(chunk: Chunk, sets: Sequence[list[str]]) -> Tensor:
+def measure_sets(chunk: WiredChunk, sets: Sequence[list[str]]) -> Tensor:
     """The metric with each set of edges patched."""
     step = chunk.most_copies
     batches = (list(sets[first : first + step]) for first in range(0, len(sets), step))
     return torch.cat([chunk.value(chunk.wiring.weights(some)) for some in batches])
 
 
-def _slopes(chunk: Chunk, metric: Metric) -> Tensor:
+def _slopes(chunk: WiredChunk, metric: Metric) -> Tensor:
     """The metric's derivative for patching each edge."""
     weights = chunk.wiring.weights([[]]).requires_grad_()
     with torch.enable_grad():
@@ -88,6 +88,7 @@ def patch_edges(
     *,
     denoise: bool = False,
     estimate: bool = False,
+    check: int = CHECKED_CELLS,
     **measured: Unpack[MetricOptions],
 ) -> Effects:
     """The effect of each edge into a query, key, value, MLP or the logits, patched alone.
@@ -126,7 +127,9 @@ def patch_edges(
 
     with inspecting(model):
         title = f"Change in {metric.name} from patching each edge"
-        found = sweep(title, metric, {"edge": labels}, exact, first_order if estimate else None)
+        found = sweep(
+            title, metric, {"edge": labels}, exact, first_order if estimate else None, check
+        )
     return EdgeEffects(**vars(found), wiring=wiring)
 
 
@@ -171,7 +174,7 @@ def patch_path(
     total = torch.stack(parts).sum(0)
     title = f"Change in {metric.name} from patching each path"
     changes, averaged = total[1:] - total[0], metric.averaged.description
-    return Effects(title, changes, {"path": paths}, float(total[0]), None, averaged)
+    return Effects(title, changes, {"path": paths}, float(total[0]), averaged, None)
 
 
 def _hops(wiring: Wiring, path: str) -> list[list[str]]:
@@ -185,7 +188,7 @@ def _hops(wiring: Wiring, path: str) -> list[list[str]]:
     ]
 
 
-def _follow(chunk: Chunk, route: list[list[str]]) -> Tensor:
+def _follow(chunk: WiredChunk, route: list[list[str]]) -> Tensor:
     """The metric once each hop has passed on the change that the hop before it made."""
     wiring = chunk.wiring
     for wired in chunk.runs:

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.circuits.patching.metrics import Metric
+from interp.errors import require_count
 from interp.results import Labelled
 
 CHECKED_CELLS = 16
@@ -20,19 +22,34 @@ class Effects(Labelled):
 
     baseline: float
     """The metric with nothing patched."""
-    error: float | None
-    """For a gradient estimate, its largest error on the cells that it rates highest."""
     averaged: str
     """What the metric is a mean over."""
+    checked: pd.DataFrame | None
+    """For a gradient estimate, the cells that were also patched exactly, with both values."""
+
+    @property
+    def error(self) -> float | None:
+        """An estimate's largest error on the checked cells. Another cell's may be larger."""
+        if self.checked is None or self.checked.empty:
+            return None
+        return float((self.checked["exact"] - self.checked["estimate"]).abs().max())
 
     def summary(self) -> str:
         text = (
             f"{super().summary()}\nWithout a patch the metric is {self.baseline:.4g}, "
             f"over {self.averaged}."
         )
-        if self.error is not None:
-            text += f" These are estimates; the largest are off by up to {self.error:.3g}."
-        return text
+        if self.checked is None:
+            return text
+        count, cells = len(self.checked), self.values.numel()
+        if count == 0:
+            return f"{text} These are estimates, and none was checked."
+        if count == cells:
+            return f"{text} These are estimates. The worst is off by {self.error:.3g}."
+        return (
+            f"{text} These are estimates. A sample of {count} of the {cells:,}, large and small, "
+            f"is off by up to {self.error:.3g}; the unchecked ones may be off by more."
+        )
 
 
 def sweep(
@@ -41,14 +58,34 @@ def sweep(
     axes: dict[str, Any],
     exact: Callable[[Int[Tensor, " cell"]], tuple[float, Float[Tensor, " cell"]]],
     estimate: Callable[[], Tensor] | None,
+    check: int,
 ) -> Effects:
-    """Every cell exactly; or else all by `estimate`, with the largest checked exactly."""
-    shape, error = torch.Size(map(len, axes.values())), None
+    """Every cell exactly; or else all by `estimate`, with `check` of them also patched exactly."""
+    require_count("check", check, least=0)
+    shape, averaged = torch.Size(map(len, axes.values())), metric.averaged.description
     if estimate is None:
         baseline, values = exact(torch.arange(shape.numel()))
-    else:
-        values = estimate().flatten()
-        largest = values.abs().topk(min(CHECKED_CELLS, len(values))).indices
-        baseline, true = exact(largest.cpu())
-        error = float((true - values[largest]).abs().max())
-    return Effects(title, values.view(shape), axes, baseline, error, metric.averaged.description)
+        return Effects(title, values.view(shape), axes, baseline, averaged, None)
+    values = estimate().flatten()
+    cells = _cells_to_check(values.cpu(), check)
+    baseline, true = exact(cells)
+    places = torch.unravel_index(cells, shape) if axes else ()
+    columns = {
+        axis: [labels[index] for index in indices.tolist()]
+        for (axis, labels), indices in zip(axes.items(), places, strict=True)
+    }
+    checked = pd.DataFrame(columns | {"estimate": values[cells].tolist(), "exact": true.tolist()})
+    return Effects(title, values.view(shape), axes, baseline, averaged, checked)
+
+
+def _cells_to_check(estimates: Float[Tensor, " cell"], count: int) -> Int[Tensor, " checked"]:
+    """Half are the largest. The rest are spread evenly over the other ranks, to the smallest.
+
+    A saturated softmax has almost no gradient, so a small estimate can hide the largest effect.
+    """
+    ranked = estimates.abs().argsort(descending=True, stable=True)
+    if count >= len(ranked):
+        return ranked
+    largest, others = ranked[: count - count // 2], ranked[count - count // 2 :]
+    spread = torch.linspace(len(others) - 1, 0, count // 2).round().long()
+    return torch.cat([largest, others[spread.flip(0)]])

@@ -1,7 +1,7 @@
 """Running inputs again under many edits at once, and reusing what an edit cannot change."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.circuits.exactness import agree, largest, largest_score
-from interp.circuits.folded import Folded, fold
+from interp.circuits.folded import Folded
 from interp.circuits.patching.metrics import Logits, Metric
 from interp.circuits.patching.resuming import REUSED, Edits, Resumed, layer_of
 from interp.circuits.readout import Part, Readout
@@ -18,9 +18,10 @@ from interp.circuits.step import (
     BEFORE_MIXING,
     run_steps,
 )
-from interp.circuits.trust import allows_fast_pass
-from interp.errors import InputError, UnsupportedError
+from interp.circuits.trust import fast_view
+from interp.errors import InputError
 from interp.limits import require_memory
+from interp.models.batching import depends_on_batch, require_rows_alike
 from interp.models.hooks import Edit, editing
 from interp.models.inputs import as_batch
 from interp.models.pair_model import PairModel
@@ -83,18 +84,26 @@ class Rerun:
         names: Collection[str],
     ) -> None:
         self.model, self.toks, self.readout = model, toks, readout
-        self.final = f"blocks.{len(folded.layers) - 1}.hook_resid_post" if folded else ""
-        logits, own = run_cached(model, toks, {*names, self.final} - {""})
+        if folded is not None:
+            self.final = f"blocks.{len(folded.layers) - 1}.hook_resid_post"
+            names = {*names, self.final}
+        logits, own = run_cached(model, toks, names)
         self.logits = self._narrow(logits)[None]
         self.own = {name: activation[None] for name, activation in own.items()}
         """The named activations of the model's own run."""
         self.cache = self.own
         """Those of the pass that reruns go through."""
-        self.folded = None
+        self.folded: Folded | None = None
         if folded is not None:
             self._try_fast_pass(folded, largest(logits[:, readout.positions]))
+
+    @cached_property
+    def most_copies(self) -> int:
+        """How many copies of the inputs, each with its own edits, to stack in one run."""
+        if self.folded is None and depends_on_batch(self.model, self.toks):
+            return 1
         columns = None if self.folded is None else len(self.unembed.raw_bias)
-        self.most_copies = max(1, rows_per_chunk(model, toks, columns) // len(toks))
+        return max(1, rows_per_chunk(self.model, self.toks, columns) // len(self.toks))
 
     def _try_fast_pass(self, folded: Folded, largest_logit: float) -> None:
         layers = range(len(folded.layers))
@@ -109,7 +118,8 @@ class Rerun:
                 agree(self.model, ours, own, score=score) for ours, own in pairs
             )
 
-        if matches(0.0) or matches(_largest_score(folded, stepped)):
+        # Very large scores magnify rounding. Finding their size takes time, so it comes second.
+        if matches(score=0.0) or matches(_largest_score(folded, stepped)):
             self.folded, self.logits = folded, logits
             self.cache = {name: activation[None] for name, activation in stepped.items()}
             self.hidden = [folded.hidden(layer, self.toks) for layer in layers]
@@ -189,27 +199,24 @@ def view_for(model: Model, length: int, names: Collection[str]) -> Folded | None
         layer_of(name) >= 0 and name.split(".", 2)[2] in BEFORE_MIXING + AFTER_MIXING
         for name in names
     )
-    if not offered or isinstance(model, PairModel):
-        return None
-    try:
-        folded = fold(model, length)
-        return folded if allows_fast_pass(model, folded) else None
-    except UnsupportedError:  # The model's own pass needs none of its weights to be readable.
-        return None
+    return fast_view(model, length) if offered else None
 
 
-def chunks_of(model: Model, metric: Metric) -> Iterator[list[Part]]:
+def chunks_of(model: Model, metric: Metric) -> list[list[Part]]:
     """The inputs a few at a time. A user's own metric sees them all at once."""
 
     def most_rows(toks: Tensor) -> int:
         return max(1, rows_per_chunk(model, toks) // 4)
 
-    if metric.custom is None:
-        return ([part] for part in metric.request.parts(most_rows))
     batch = metric.request.batch
-    need = 2**26 * len(batch) / most_rows(batch.toks)
-    require_memory("A run for your own metric", need, "Pass fewer inputs, or a named metric.")
-    return iter([list(metric.request.parts())])
+    if metric.custom is not None:
+        need = 2**26 * len(batch) / most_rows(batch.toks)
+        remedy = "Pass fewer inputs, or a named metric."
+        require_memory("A run for your own metric", need, remedy, batch.toks.device)
+    parts = list(metric.request.parts(most_rows if metric.custom is None else len))
+    if len(parts) > 1:
+        require_rows_alike(model, parts[0].toks)
+    return [[part] for part in parts] if metric.custom is None else [parts]
 
 
 def gradients(value: Float[Tensor, " copy"], weights: list[Tensor], metric: Metric) -> list[Tensor]:

@@ -9,7 +9,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.circuits.folded import Folded
-from interp.circuits.step import AFTER_MIXING, BEFORE_MIXING, QKV, attend, finish_step, project
+from interp.circuits.step import (
+    AFTER_HEADS,
+    AFTER_MIXING,
+    BEFORE_MIXING,
+    QKV,
+    attend,
+    finish_step,
+    project,
+)
 from interp.models.hooks import Edit
 
 Edits = Mapping[str, Edit]
@@ -53,16 +61,16 @@ class Resumed:
             is_last, edit = layer is layers[-1], partial(self._edit, index)
             resid = edit("hook_resid_pre", resid)
             if resid is unedited and not self._has_edit(index, QKV):
-                z = self._known(index, "attn.hook_z", self.span)
+                z = self._known(index, "attn.hook_z", self.span)  # No edit has come before it.
             else:
                 qkv = self._queries_keys_values(index, None if resid is unedited else resid)
                 resid = self._to_end(index, "hook_resid_pre", resid)
-                self.span = slice(self.span.start, None)
+                self.span = slice(self.span.start, None)  # Attention now spreads the change.
                 if is_last and not self._has_edit(index, AFTER_MIXING):
                     return finish_step(layer, resid[:, :, shown], self._attend(index, qkv, shown))
                 z = self._attend(index, qkv, slice(None))
             z = edit("attn.hook_z", z)
-            if is_last and self.span.stop is None and not self._has_edit(index, AFTER_MIXING[1:]):
+            if is_last and self.span.stop is None and not self._has_edit(index, AFTER_HEADS):
                 return finish_step(layer, resid[:, :, shown], z[:, :, shown])
             resid = finish_step(layer, resid, z, edit)
         return self._to_end(len(layers) - 1, "hook_resid_post", resid)[:, :, shown]

@@ -1,6 +1,7 @@
 """Places to intervene: hooks by name, and the cells of a sweep over their labelled axes."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,13 +67,19 @@ def require_writable(model: Model, toks: Int[Tensor, "1 pos"], name: str) -> Non
         raise UnsupportedError("This kind of MLP has no one layer of neurons. Patch mlp_out.")
     if not is_bridge(model):
         return
-    spoil = {name: lambda activation: torch.full_like(activation, torch.nan)}
-    with inspecting(model), without_hooks(model), editing(model, spoil):
-        if not forward(model, toks).isnan().any():
-            raise UnsupportedError(
-                f"This model shows {name} but never reads it back, so a patch there would do "
-                "nothing. Patch another site, such as q, k or z."
-            )
+    # NaN gets through weights of zero, and finite numbers through a step that drops NaN.
+    spoilers = partial(torch.full_like, fill_value=torch.nan), lambda x: 1 - 3 * x.flip(-1)
+    with inspecting(model):
+        unspoilt = forward(model, toks)
+        for spoil in spoilers:
+            with editing(model, {name: spoil}):
+                if not forward(model, toks).equal(unspoilt):
+                    return
+    if toks.shape[1] > 1:  # One token attends to itself, whatever its query.
+        raise UnsupportedError(
+            f"This model shows {name} but never reads it back, so a patch there would do nothing. "
+            "Patch a site before it or after it."
+        )
 
 
 class Cells:
@@ -94,8 +101,9 @@ class Cells:
         toks = batch.toks
         names, self.inner = hooks_at(model, toks, site)
         longest = toks[batch.lengths.argmax(), None]
-        sizes = run_cached(model, longest, names[:1])[1][names[0]].shape[1:]
-        require_writable(model, longest, names[0])
+        with without_hooks(model):  # They may be written for the whole batch.
+            sizes = run_cached(model, longest, names[:1])[1][names[0]].shape[1:]
+            require_writable(model, longest, names[0])
         labels: dict[str, Any] = {"layer": [layer_of(name) for name in names]}
         labels |= {axis: range(size) for axis, size in zip(self.inner, sizes, strict=True)}
         if isinstance(model, PairModel):

@@ -1,9 +1,9 @@
 """From random graphs to token rows: the benchmark's filters, naming and edge shuffling."""
 
-import numba
 import numpy as np
 from numpy.random import Generator
 
+from interp.tasks.compiling import compiled
 from interp.tasks.search import shapes
 from interp.tasks.search.layout import EDGE, PAD, PATH, QUERY
 from interp.tasks.search.oracle import BACKWARD, FAR, FORWARD, adjacency, distances, lookahead
@@ -14,7 +14,7 @@ BALANCED, RANDOM, STAR = range(3)
 MAX_PATHS = 64
 
 
-@numba.njit(cache=True)
+@compiled
 def _paths(
     edges: np.ndarray,
     links: np.ndarray,
@@ -45,7 +45,7 @@ def _paths(
     return count
 
 
-@numba.njit(cache=True)
+@compiled
 def _has_one_right_choice(edges: np.ndarray, to_goal: np.ndarray, start: int) -> bool:
     children, right = 0, 0
     for edge in range(len(edges)):
@@ -55,14 +55,14 @@ def _has_one_right_choice(edges: np.ndarray, to_goal: np.ndarray, start: int) ->
     return children >= 2 and right == 1
 
 
-@numba.njit(cache=True)
+@compiled
 def _shuffle(rng: Generator, items: np.ndarray, first: int) -> None:
     for i in range(first):
         j = between(rng, i, len(items) - 1)
         items[i], items[j] = items[j], items[i]
 
 
-@numba.njit(cache=True)
+@compiled
 def _write(
     row: np.ndarray,
     size: int,
@@ -87,7 +87,7 @@ def _write(
         row[at + 4 + step] = names[walked[step]]
 
 
-@numba.njit(cache=True)
+@compiled
 def generate(
     rng: Generator, count: int, size: int, kind: int, low: int, high: int, later: bool, test: bool
 ) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError
+from interp.tasks.compiling import compiled
 from interp.tasks.search.layout import EDGE, PAD, PATH, QUERY, size_of
 
 FORWARD, BACKWARD = 0, 1
@@ -40,7 +40,7 @@ def distance_matrix(toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch name n
     return torch.from_numpy(found).to(toks.device)
 
 
-@numba.njit(cache=True)
+@compiled
 def adjacency(edges: np.ndarray, n: int) -> np.ndarray:
     """Linked lists of edges: `links[way, v]` is v's first, `links[way, n + e]` the one after e."""
     links = np.full((2, n + len(edges)), -1, np.int32)
@@ -51,7 +51,7 @@ def adjacency(edges: np.ndarray, n: int) -> np.ndarray:
     return links
 
 
-@numba.njit(cache=True)
+@compiled
 def distances(edges: np.ndarray, links: np.ndarray, root: int, way: int, avoid: int) -> np.ndarray:
     """Edges from `root` to each vertex, or backward to it, never through `avoid`."""
     n = links.shape[1] - len(edges)
@@ -72,7 +72,7 @@ def distances(edges: np.ndarray, links: np.ndarray, root: int, way: int, avoid: 
     return distance
 
 
-@numba.njit(cache=True)
+@compiled
 def lookahead(edges: np.ndarray, links: np.ndarray, current: int, step: int, goal: int) -> int:
     """How deep a search from `current` goes to meet the goal or exhaust the rivals of `step`."""
     from_current = distances(edges, links, current, FORWARD, -1)
@@ -84,7 +84,7 @@ def lookahead(edges: np.ndarray, links: np.ndarray, current: int, step: int, goa
     return min(from_current[goal], deepest_rival)
 
 
-@numba.njit(cache=True)
+@compiled
 def read_row(row: np.ndarray, size: int) -> tuple[np.ndarray, int]:
     """A row's edges and the position of its `Q`, which is -1 if the row is malformed."""
     edges = np.empty((size + 1, 2), np.int32)
@@ -100,7 +100,7 @@ def read_row(row: np.ndarray, size: int) -> tuple[np.ndarray, int]:
     return edges[:count], at if framed and names == 2 * count + len(row) - at - 2 else -1
 
 
-@numba.njit(cache=True)
+@compiled
 def _solve(toks: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, int]:
     valid = np.zeros((len(toks), size + 5), np.bool_)
     depth = np.full(len(toks), -1, np.int64)
@@ -126,7 +126,7 @@ def _solve(toks: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, int]:
     return valid, depth, -1
 
 
-@numba.njit(cache=True)
+@compiled
 def _distance_matrix(toks: np.ndarray, size: int) -> np.ndarray:
     found = np.empty((len(toks), size + 1, size + 1), np.int32)
     for row in range(len(toks)):

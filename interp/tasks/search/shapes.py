@@ -4,22 +4,24 @@ Each builder fills `edges` and returns (vertices, edges, start, goal). The calle
 with more edges than the layout holds; a builder may stop as soon as it has too many.
 """
 
-import numba
+from functools import partial
+
 import numpy as np
 from numpy.random import Generator
 
+from interp.tasks.compiling import compiled
 from interp.tasks.search.oracle import FAR, FORWARD, adjacency, distances
 
 Graph = tuple[int, int, int, int]
 
 
-@numba.njit(cache=True, inline="always")
+@partial(compiled, inline="always")
 def between(rng: Generator, low: int, high: int) -> int:
     """A uniform integer, both ends included."""
     return low + int(rng.random() * (high - low + 1))
 
 
-@numba.njit(cache=True)
+@compiled
 def _chain(edges: np.ndarray, n: int, length: int, way: int) -> int:
     """Hang a chain of new vertices from vertex 0 of a tree, leading out of it or into it."""
     for vertex in range(n, n + length):
@@ -28,7 +30,7 @@ def _chain(edges: np.ndarray, n: int, length: int, way: int) -> int:
     return n + length
 
 
-@numba.njit(cache=True)
+@compiled
 def _pick(rng: Generator, counts: np.ndarray, allowed: np.ndarray) -> int:
     """Take an allowed vertex with weight ½ + count, or -1 if none is left."""
     total = 0
@@ -44,7 +46,7 @@ def _pick(rng: Generator, counts: np.ndarray, allowed: np.ndarray) -> int:
     return -1
 
 
-@numba.njit(cache=True)
+@compiled
 def balanced(rng: Generator, edges: np.ndarray, size: int, depth: int) -> Graph:
     """Branches of about `depth` edges, a chain into the start, and a few scattered vertices."""
     branches = between(rng, 2, (size - 1) // depth) if depth else 1
@@ -78,7 +80,7 @@ def balanced(rng: Generator, edges: np.ndarray, size: int, depth: int) -> Graph:
     return total, m, 0, goal
 
 
-@numba.njit(cache=True)
+@compiled
 def random_dag(rng: Generator, edges: np.ndarray, size: int, test: bool) -> Graph:
     """Each vertex takes one to three earlier ones as parents. Start and goal are arbitrary."""
     n, m = between(rng, 3, size - 1), 0
@@ -98,7 +100,7 @@ def random_dag(rng: Generator, edges: np.ndarray, size: int, test: bool) -> Grap
     return n, m, start, (start + between(rng, 1, eligible - 1)) % eligible
 
 
-@numba.njit(cache=True)
+@compiled
 def star(rng: Generator, edges: np.ndarray, size: int, shortest: int, longest: int) -> Graph:
     """Equal chains from the start, uniform over the (length, count) pairs that fit."""
     length, count = size, size
@@ -110,7 +112,7 @@ def star(rng: Generator, edges: np.ndarray, size: int, shortest: int, longest: i
     return n, n - 1, 0, length
 
 
-@numba.njit(cache=True)
+@compiled
 def comb(edges: np.ndarray, depth: int) -> Graph:
     """Two chains from the start, and a new vertex pointing at each vertex of the goal's chain."""
     n = _chain(edges, _chain(edges, 1, depth, FORWARD), depth, FORWARD)

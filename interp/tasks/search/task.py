@@ -92,10 +92,18 @@ class SearchTask(Task):
         )
 
     def test_set(self, lookahead: int | None) -> "SearchTask":
-        """The benchmark's test distribution for one lookahead, or for random graphs if None."""
+        """The benchmark's test distribution for one lookahead, or for random graphs if None.
+
+        At lookahead 0 there is only one child, so there is no choice to filter for.
+        """
         graphs = "random" if lookahead is None else self.graphs.replace("random", "balanced")
         return replace(
-            self, graphs=graphs, lookahead=lookahead, max_lookahead=None, any_step=False, test=True
+            self,
+            graphs=graphs,
+            lookahead=lookahead,
+            max_lookahead=None,
+            any_step=False,
+            test=lookahead != 0,
         )
 
     def question(self, seed: int = 0) -> Question:
