@@ -76,7 +76,7 @@ def _describe(subject: Subject) -> str:
     if assumed := record_of(subject.model).assumed:
         settings = ", ".join(f"{name}={value!r}" for name, value in assumed.items())
         text += (
-            "\nIts file came with no config, so these are assumed. Its score on the task rules out "
-            f"only a gross mismatch: {settings}. A value of -1 means off."
+            f"\nIts file came with no config, so these are assumed, where -1 means off: {settings}."
+            " Its score on the task rules out only a gross mismatch."
         )
     return text

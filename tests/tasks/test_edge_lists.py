@@ -32,6 +32,7 @@ def lines(edges, form="{0},{1}"):
     ("header", "form"),
     [
         ("To City,From City", "{1},{0}"),
+        ("From City,To City,km,Remarks", "{0},{1},3,steep"),
         ("to_station,from_station", "{1},{0}"),
         ("ToNodeId\tFromNodeId", "{1}\t{0}"),
         ("head,relation,tail", "{0},near,{1}"),

@@ -43,7 +43,10 @@ def read_edges(
     table = read_table(lines, hints.comments)
     columns = _given_columns(hints.columns)
     header, rows = _split_off_header(table, hints, columns, ends)
-    source, target = _places(header, columns)
+    if columns is not None:
+        source, target = _places(header, columns)
+    else:
+        source, target = (0, 1) if header is None else source_and_target(header, rows, ends)
     width = len(header.fields) if header else None if columns else 2
     for row in rows:
         _require_edge(row, source, target, width, has_header=header is not None)
@@ -64,9 +67,7 @@ def _given_columns(given: Sequence[str | int] | None) -> list[str | int] | None:
     return columns
 
 
-def _places(header: Row | None, columns: list[str | int] | None) -> tuple[int, int]:
-    if columns is None:
-        return (0, 1) if header is None else source_and_target(header)
+def _places(header: Row | None, columns: list[str | int]) -> tuple[int, int]:
     names = [spelling(field) for field in header.fields] if header else []
     for column in columns:
         if isinstance(column, str) and names.count(spelling(column)) != 1:

@@ -2,11 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from interp.errors import InputError
-from interp.tasks.search.rows import Row
+from interp.tasks.search.rows import Row, spelling
 
 SOURCES = {"source", "from", "src", "origin", "parent", "start", "u", "node1"}
 TARGETS = {"target", "to", "dst", "dest", "destination", "sink", "child", "end", "v", "node2"}
@@ -64,23 +64,35 @@ def names_directions(row: Row) -> bool:
     return bool(_pairs(row.fields) or _head_and_tail(row.fields))
 
 
-def source_and_target(header: Row) -> tuple[int, int]:
-    """The places of the two columns, or an error that says what is in doubt."""
+def _is_plain(pair: tuple[_Column, _Column]) -> bool:
+    """Columns such as "valid from" or "start" are not, since they may hold times."""
+    return not pair[0].subject and not {column.direction for column in pair} & ALSO_OF_TIMES
+
+
+def _has_rival(pair: tuple[_Column, _Column], rows: Sequence[Row], ends: Collection[str]) -> bool:
+    """Whether the other columns hold both the start and the goal."""
+    own = {column.place for column in pair}
+    others = {spelling(x) for row in rows for place, x in enumerate(row.fields) if place not in own}
+    return {*ends} <= others
+
+
+def source_and_target(header: Row, rows: Sequence[Row], ends: Collection[str]) -> tuple[int, int]:
+    """The places of the two columns, or an error that says what is in doubt.
+
+    `ends` are the spellings of the start and the goal.
+    """
     fields, pairs = header.fields, _pairs(header.fields)
-    if not pairs and (ends := _head_and_tail(fields)):
+    if not pairs and (head_to_tail := _head_and_tail(fields)):
         if any(word in RELATIONS for field in fields for word in _words(field)):
-            return ends
+            return head_to_tail
         raise InputError(
             f"{header} could run either way: an edge goes from head to tail in a knowledge graph, "
             f"and from tail to head in graph theory. {NAME_THE_COLUMNS}"
         )
-    # "Valid from" or "start" may be about time, if two other columns could be the edge.
-    if sum(map(bool, fields)) > 3:
-        pairs = [
-            (source, target)
-            for source, target in pairs
-            if not source.subject and not {source.direction, target.direction} & ALSO_OF_TIMES
-        ]
+    if plain := [pair for pair in pairs if _is_plain(pair)]:
+        pairs = plain
+    elif sum(map(bool, fields)) > 3:  # Then two other columns could be the edge.
+        pairs = [pair for pair in pairs if not _has_rival(pair, rows, ends)]
     if len(pairs) != 1:
         raise InputError(f"{header} does not say which two columns are an edge. {NAME_THE_COLUMNS}")
     return pairs[0][0].place, pairs[0][1].place
