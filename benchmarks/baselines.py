@@ -1,5 +1,6 @@
 """The same work done as fast as a skilled user would do it, on TransformerLens 3."""
 
+import contextlib
 import functools
 import itertools
 from collections import Counter
@@ -41,13 +42,29 @@ def label_in_a_loop(toks, none):
     return labels
 
 
+class _Finished(Exception):
+    pass
+
+
+def _finish(seen):
+    def stop(x, hook):
+        seen.append(x)
+        raise _Finished
+
+    return stop
+
+
 def last_gap(model, toks, resid, layer, hooks):
     """The last logit difference with these hooks on.
 
     A plain loop runs the whole model. A tuned one, given the stream `resid`, starts at the hooked
-    layer and unembeds the last position alone. A bridge can do neither.
+    layer and unembeds the last position alone. A bridge can only do the second.
     """
-    if resid is None:
+    if hasattr(model, "original_model"):
+        with contextlib.suppress(_Finished):
+            model.run_with_hooks(toks, fwd_hooks=[*hooks, ("unembed.hook_in", _finish(seen := []))])
+        logits = seen[0][:, -1:] @ model.unembed.W_U[:, :3]
+    elif resid is None:
         logits = model.run_with_hooks(toks, fwd_hooks=hooks)
     else:
         depth = {"start_at_layer": layer, "stop_at_layer": model.cfg.n_layers}

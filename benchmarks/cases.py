@@ -149,7 +149,7 @@ def architectures():
             f"{name.split('/')[1]}, {cells:,} cells",
             len(range(0, cells, stride)) / cells,
         )
-        yield Case("patch, head by position", label, ours, PLAIN_LOOP, loop, share)
+        yield Case("patch, head by position", label, ours, LOOP, loop, share)
 
 
 def transformer_tools(model, task, shape, n, cheap_only=False):

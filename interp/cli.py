@@ -67,6 +67,8 @@ def _task(name: str | None, vertices: int | None = None) -> Any:
         file, _, wanted = name.rpartition(":")
         if not Path(file).is_file() or wanted not in (defined := runpy.run_path(file)):
             raise InputError(f"There is no class {wanted} in a file {file}.")
+        if not callable(defined[wanted]):
+            raise InputError(f"{wanted} in {file} is not a class.")
         return defined[wanted]()
     return interp.get_task(name or "search", vertices=vertices) if vertices is not None else name
 

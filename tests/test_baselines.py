@@ -6,6 +6,7 @@ import torch
 import interp
 from benchmarks import baselines
 from tests.architectures.configs import FEATURES, configured
+from tests.architectures.families import random_bridge
 from tests.helpers import assert_close, needs_hooked_transformer, random_toks
 
 pytestmark = needs_hooked_transformer
@@ -32,3 +33,11 @@ def test_textbook_attribution(model, toks):
     theirs, ours = baselines.textbook_attribution(model, toks), interp.dla_by_path(model, toks)
     assert_close(theirs.sum(0), ours.values[:-1].sum(0), 1e-4)
     assert_close(theirs[-1], ours["0.2->1.2"], 1e-4)
+
+
+@torch.no_grad()
+def test_the_loop_on_a_bridge():
+    model, pair = random_bridge("Llama"), (random_toks(0), random_toks(1))
+    cells = interp.patch(model, *pair, by=("layer", "head", "position"), denoise=True, **GAP)
+    looped = baselines.head_by_position(model, *pair, tuned=False)
+    assert_close(looped, cells.values.flatten() + cells.baseline, 1e-4)

@@ -47,6 +47,7 @@ def test_a_label_that_needs_full_length_input(tmp_path):
     failing = int((model(toks).argmax(-1) != task.label(toks)).any(1).sum())
     proof = interp.verify(model, task, max_len=6, progress=False)
     assert (proof.failures_by_length, proof.judged) == ({6: failing}, 6 * 3**6)
+    assert not proof.last_only and "every answer that counts" in proof.summary()
     with pytest.raises(InputError, match=r"cannot label inputs of 4 tokens.*Pass max_len=6"):
         interp.verify(model, task, max_len=4)
     assert (
@@ -108,6 +109,18 @@ def test_every_bad_value_of_a_setting(name, monkeypatch):
             continue
         with pytest.raises(InputError, match=field.name):
             interp.train(name, progress=False, device="cpu", **{"steps": 1, field.name: value})
+
+
+def test_training_with_no_layers_or_too_many_weights():
+    class Same(RunningMax):
+        def label(self, toks):
+            return toks
+
+    quiet = {"progress": False, "device": "cpu"}
+    assert interp.evaluate(interp.train(Same(), n_layers=0, steps=150, **quiet)).accuracy == 1
+    for name in ("d_model", "batch_size"):
+        with pytest.raises(TooLargeError, match=name):
+            interp.train(Same(), **{name: 10**10}, **quiet)
 
 
 NOWHERE_TO_CACHE = """

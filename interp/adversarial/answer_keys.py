@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from interp.errors import InputError, InterpError
 from interp.tasks.base import UNSCORED, Answers, Task
 
 
@@ -12,12 +13,15 @@ class AnswerKey:
 
     def __init__(self, task: Task, toks: Int[Tensor, "batch pos"]) -> None:
         self.outputs = len(task.outputs)
-        if type(task).answers is Task.answers:
-            self.table = task.scored_labels(toks)
-        else:
-            rows, positions, valid = task.answers(toks)
-            self.table = torch.zeros(*toks.shape, self.outputs, dtype=torch.bool)
-            self.table[rows, positions] = valid
+        try:
+            self.table = _table(task, toks)
+        except InterpError:
+            raise
+        except Exception as error:  # Whatever the user's code raises.
+            raise InputError(
+                f"{task.name} fails to label some of its inputs of {toks.shape[1]} tokens "
+                f"({type(error).__name__}: {error}). Have `counts` leave those positions out."
+            ) from error
 
     def answers(self, first: int = 0) -> Answers:
         """Those from position `first` on."""
@@ -33,3 +37,12 @@ class AnswerKey:
         """Whether one more token changes no earlier answer. Rows are each parent's, in turn."""
         earlier = self.table[:, :-1].unflatten(0, (-1, len(parents.table)))
         return earlier.equal(parents.table.expand_as(earlier))
+
+
+def _table(task: Task, toks: Int[Tensor, "batch pos"]) -> Tensor:
+    if type(task).answers is Task.answers:
+        return task.scored_labels(toks)
+    rows, positions, valid = task.answers(toks)
+    table = torch.zeros(*toks.shape, len(task.outputs), dtype=torch.bool)
+    table[rows, positions] = valid
+    return table

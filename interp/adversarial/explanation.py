@@ -84,4 +84,6 @@ def _nearest_correct(model: Model, task: Task, failure: Failure, right: int, wro
         if (usable := usable & (margin > 0) & logits[:, wrong].isfinite()).any():
             changed = (toks[rows[usable]] != failure.toks).sum(1)
             return toks[rows[usable][margin[usable].where(changed == changed.min(), 0).argmax()]]
+    if not task.alphabet and type(task).edit is Task.edit:
+        raise InputError(f"{task.name} needs an `edit` of its own, to find inputs near a failure.")
     raise InputError(f"No input near {failure.text} with the same answer is answered correctly.")

@@ -18,7 +18,7 @@ from interp.adversarial.enumeration import Enumerator, LooksAhead, Tally
 from interp.circuits.exactness import agree
 from interp.errors import InputError
 from interp.files import PathLike, require_writable, write_atomically
-from interp.fingerprints import code_of, digest
+from interp.fingerprints import code_of, digest, settings_of
 from interp.limits import LOGIT_ELEMENTS
 from interp.models.config_fields import IRRELEVANT, fields_of
 from interp.models.hooks import hooked_sites, users_hooks
@@ -74,14 +74,16 @@ class SavedProgress(Progress):
             raise ValueError("it is from another model, task or max_len")
         if not agree(model, torch.tensor(saved["probe"]), self.probe):
             raise ValueError("it is from another model, or one with other hooks")
-        if saved["last_only"] != self.enumerator.last_only:
-            if self.enumerator.last_only:  # An earlier call found what this one has yet to.
-                raise LooksAhead
-            return  # This call has just found it, and starts again.
         for shard in itertools.islice(shards, saved["done"]):
             self._note_answers(shard)
         if saved["answers"] != self.answers:
             raise ValueError("it is from another task: some answers have changed")
+        # A run judges last answers only, until it finds that something looks ahead.
+        if self.enumerator.last_only and not saved["last_only"]:
+            raise LooksAhead  # The saved run has already found that.
+        if saved["last_only"] and not self.enumerator.last_only:
+            self.answers = ""  # This run has just found it, so the saved counts are of no use.
+            return
         for length, tally in saved["tallies"].items():
             self.tallies[int(length)] = Tally(**tally | {"worst": [*map(tuple, tally["worst"])]})
         self.done = int(saved["done"])
@@ -89,7 +91,7 @@ class SavedProgress(Progress):
     def _note_answers(self, shard: Shard) -> None:
         (stem, lengths), task = shard, self.enumerator.task
         start, letters = torch.tensor([*task.prefix, *stem]).long(), torch.tensor(task.alphabet)
-        for length in (each for each in lengths if each in self.tallies):
+        for length in (each for each in lengths if each and each in self.tallies):
             choices = [*start[:, None], *[letters] * (length - len(stem))]
             toks = torch.cartesian_prod(*choices).view(-1, len(choices))
             for some in toks.split(max(1, LOGIT_ELEMENTS // (toks.shape[1] * len(task.outputs)))):
@@ -113,8 +115,23 @@ def _describe_run(model: Model, enumerator: Enumerator) -> str:
     task = enumerator.task
     inputs = enumerator.lengths[-1], [*task.vocab], [*task.prefix], [*task.alphabet]
     config = {k: v for k, v in sorted(fields_of(model.cfg).items()) if k not in IRRELEVANT}
-    hooks = hooked_sites(model), sorted(digest(*code_of(hook)) for hook in users_hooks(model))
+    hooks = (
+        hooked_sites(model),
+        _describe_hooks(model, task.uniform(2, enumerator.lengths[-1], torch.Generator())),
+    )
     return digest(inputs, config, masks_of(model), hooks, *model.parameters())
+
+
+def _describe_hooks(model: Model, toks: Tensor) -> list[str]:
+    """Each hook's code and settings. A value that a run changes, such as a counter, is neither."""
+    hooks = users_hooks(model)
+    before = [settings_of(hook) for hook in hooks]
+    run_cached(model, as_tokens(model, toks), ())
+    described = []
+    for hook, earlier in zip(hooks, before, strict=True):
+        steady = [old for old, new in zip(earlier, settings_of(hook), strict=False) if old == new]
+        described.append(digest(*code_of(hook), steady))
+    return sorted(described)
 
 
 def _probe(model: Model, enumerator: Enumerator) -> Tensor:

@@ -137,9 +137,9 @@ def verify(
         cost = _state_cost(enumerator, total, max_hours)
         return _run(enumerator, model, executor, resume, cost, total, progress)
 
-    is_unbroken = len(lengths) == lengths[-1] - lengths[0] + 1
+    has_every_length = len(lengths) == max_len
     try:
-        state = run(_sharing_prefixes(own) if is_causal(model) and is_unbroken else own)
+        state = run(_sharing_prefixes(own) if is_causal(model) and has_every_length else own)
     except LooksAhead:
         state = run(own)
     if not any(tally.judged for tally in state.tallies.values()):
@@ -212,7 +212,7 @@ def _sharing_prefixes(own: Enumerator) -> Enumerator:
     model, task, longest = own.ours, own.task, own.lengths[-1]
     slow = replace(own, last_only=True)
     has_prefix_labels = task.prefix and not task.labelling_fault(torch.tensor([task.prefix]))
-    if has_prefix_labels and own.lengths[0] == 1:
+    if has_prefix_labels:
         slow = replace(slow, lengths=(0, *own.lengths))
     view = fast_view(model, len(task.prefix) + longest)
     if view is None or any(mask.token is not None for mask in masks_of(model)):

@@ -111,7 +111,12 @@ class Request:
             with suppress(InputError):  # These inputs need not be ones that the task can label.
                 if (scored := self.scored(task)).any():
                     return Averaged(scored, describe_scored(scored, task))
-        where = "every position" if self.positions is None else "one position"
+        if self.positions is None:
+            where = "every position"
+        elif self.positions.equal(self.batch.lengths - 1):
+            where = "the last position"
+        else:
+            where = "the chosen position"
         return Averaged(self.asked(), f"{where} of {len(self.batch):,} inputs")
 
 

@@ -26,8 +26,9 @@ class Optimizer:
         rest = [w for name, w in parameters.items() if not _is_hidden_matrix(name, w)]
         # Muon takes matrices only, so it steps flat copies, which are then written back.
         self.flat = [_width_first(weight.detach()).flatten(1).clone() for weight in self.hidden]
+        muon = [{"params": self.flat}]  # As a group, it may be empty: a model may have no layers.
         self.parts = [
-            torch.optim.Muon(self.flat, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.Muon(muon, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=0, foreach=True),
         ]
 

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.errors import InputError, require_between, require_count, unknown
+from interp.limits import require_memory
 from interp.models.architecture import CHOICES, Architecture
 from interp.models.building import build_transformer
 from interp.models.masks import Mask, attach_masks
@@ -42,6 +43,8 @@ class Recipe(ABC):
         numbers = all(isinstance(value, int | float) for value in (self.rate, self.decay))
         if not (numbers and self.rate > 0 and 0 < self.decay <= 1):
             raise InputError(f"Expected rate > 0 and 0 < decay ≤ 1, got {self.rate}, {self.decay}.")
+        one_batch = 8 * self.batch_size * self.task.seq_len * len(self.task.outputs)
+        require_memory("One batch", one_batch, "Lower batch_size.")
         require_between("weight_decay", self.weight_decay, 0, math.inf)
 
     @abstractmethod
@@ -119,8 +122,10 @@ class TransformerRecipe(Recipe):
         )
 
     def initial_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
-        weights = {}
-        for name, shape in self.architecture.shapes().items():
+        weights, shapes = {}, self.architecture.shapes()
+        size = 16 * sum(map(math.prod, shapes.values()))  # With gradients and optimizer state.
+        require_memory("Training this model", size, "Lower d_model, d_mlp or n_layers.")
+        for name, shape in shapes.items():
             kind = name.rsplit(".", 1)[1]
             if kind.startswith("W_"):
                 fan_in = shape[0] * shape[1] if kind == "W_O" else shape[-2]

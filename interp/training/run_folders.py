@@ -11,7 +11,7 @@ import torch
 
 from interp.errors import InputError
 from interp.files import require_writable
-from interp.fingerprints import code_of, digest
+from interp.fingerprints import code_of, digest, settings_of
 from interp.training.recipe import Recipe
 
 LABELLED_INPUTS = 1024
@@ -54,7 +54,8 @@ def digest_of_code(recipe: Recipe, hooks: Sequence[Callable[..., Any]]) -> str |
         return None
     methods = [x for each in own for _, x in sorted(vars(each).items()) if inspect.isfunction(x)]
     toks = recipe.task.draw(LABELLED_INPUTS, torch.Generator().manual_seed(0))
-    data = [toks, [*recipe.task.vocab], [*recipe.task.outputs]]
+    data: list[Any] = [toks, [*recipe.task.vocab], [*recipe.task.outputs]]
     for some in toks.split(16):  # A large vocabulary makes the answers large.
         data.append(digest(*recipe.task.answers(some)))
+    data += [settings_of(hook) for hook in hooks]
     return digest(*data, *(part for function in (*methods, *hooks) for part in code_of(function)))

@@ -189,12 +189,32 @@ def scaled(factor):
     return build
 
 
+def rarely_hooked(start):
+    def build():
+        model, calls = random_model(), []
+
+        def hook(x, hook):
+            calls.append(1)
+            is_rare = (x[:, : len(start)] == model.embed.W_E[start[: x.shape[1]]]).flatten(1).all(1)
+            return x * (1 - 2.0 * is_rare * (x.shape[1] == 4))[:, None, None]
+
+        model.add_hook("hook_embed", hook)
+        return model
+
+    return build
+
+
 class OneLabelChanged(RunningMax):
     def label(self, toks):
         labels = super().label(toks)
         if toks.shape[1] == 4:
             labels[(toks == torch.tensor([3, 1, 4, 1])).all(1), -1] = 0
         return labels
+
+
+class NextToken(RunningMax):
+    def label(self, toks):
+        return toks.roll(-1, 1)
 
 
 class FewerCount(RunningMax):
@@ -206,12 +226,14 @@ class FewerCount(RunningMax):
     ("first", "second", "task"),
     [
         (scaled(2), scaled(-1), RunningMax()),
+        (rarely_hooked([0, 0, 0, 0]), rarely_hooked([2, 2, 1, 0]), RunningMax()),
+        (random_model, random_model, NextToken()),
         (random_model, lambda: random_model(eps=0.1), RunningMax()),
         (random_model, lambda: random_model(attention_dir="bidirectional"), RunningMax()),
         (random_model, random_model, FewerCount()),
         (random_model, random_model, OneLabelChanged()),
     ],
-    ids=["hook", "eps", "direction", "counts", "one label"],
+    ids=["hook", "rare hook", "looks ahead", "eps", "direction", "counts", "one label"],
 )
 def test_a_resume_file_is_for_one_model_and_task(tmp_path, first, second, task):
     options = {"max_len": 4, "resume": tmp_path / "progress.json"}
@@ -227,3 +249,12 @@ def test_resuming_a_task_that_looks_ahead(tmp_path, monkeypatch):
     for _ in range(2):
         proof = verify(model, task, max_len=5, resume=tmp_path / "progress.json")
         assert (proof.failures_by_length, proof.judged) == brute_force(model, task, 5)[:2]
+
+
+def test_a_label_that_fails_on_a_few_inputs():
+    class Picky(RunningMax):
+        def label(self, toks):
+            return toks // (toks.sum(1, keepdim=True) != 17).long()
+
+    with pytest.raises(InputError, match="fails to label some of its inputs of 3 tokens"):
+        verify(random_model(), Picky(), max_len=3)

@@ -129,6 +129,24 @@ def test_an_estimates_error_is_that_of_its_checked_cells(model, task):
         assert unchecked.error is None and unchecked.baseline == pytest.approx(exact.baseline)
 
 
+@pytest.mark.parametrize("seed", [0, 4, 8])
+def test_a_large_effect_with_no_gradient_is_checked(model, task, seed):
+    pair = task.sample(100, seed), task.sample(100, seed + 1)
+    exact, quick = (interp.patch_edges(model, *pair, estimate=x) for x in (False, True))
+    assert quick["embed->0.2.q"].abs() < 1 < 20 < exact["embed->0.2.q"].abs()
+    assert quick.error == pytest.approx(float((exact.values - quick.values).abs().max()), rel=1e-3)
+
+
+def test_one_target_is_read_where_the_task_answers():
+    class Early(RunningMax):
+        def counts(self, toks):
+            return (torch.arange(toks.shape[1]) < 2).expand_as(toks)
+
+    model = random_model()
+    ours = interp.patch(model, DATA, OTHER, target="5", task=Early())
+    assert_close(ours.baseline, model(DATA.toks)[:, :2, 5].mean())
+
+
 def test_top_k_ranks_after_the_mean_is_subtracted():
     model, asked = random_model(), {"target": 1, "position": -1, "max_length": 1}
     model.pos_embed.W_pos.data *= 30  # Large terms that hardly vary.

@@ -39,6 +39,7 @@ def lines(edges, form="{0},{1}"):
         (",target,source", "7,{1},{0}"),
         ("start,end,from,to", "9,17,{0},{1}"),
         ("# target source", "{1} {0}"),
+        ("# Columns: target source\n# exported 2024", "{1},{0}"),
         ("# Roads of the county", "{0} {1} # scenic"),
         ("", "{0} {1} {{'weight': 2, 'name': 'x y'}}"),
     ],
@@ -63,6 +64,17 @@ WITH_SOURCE = (*ROADS, ("e", "source"))
         ("", "{0},{1} # scenic", ROADS, "comments=True", {"comments": True}),
         ("5 4", "{0} {1}", NUMBERED, "skip=1", {"skip": 1}),
         ("0,1", "{0},{1}", NUMBERED, "header=True", {"header": True, "columns": (0, 1)}),
+        ("0 1", "{0} {1}", NUMBERED, "header=True", {"header": True, "columns": (0, 1)}),
+        (
+            "# target,source",
+            "{1},{0}",
+            WITH_SOURCE,
+            "commented out",
+            {"header": False, "columns": (1, 0)},
+        ),
+        ("", "{0} {1}", (("x", "y"), ("u", "v"), *ROADS), "above the header", {"header": False}),
+        ("New York Los Angeles", "{0} {1}", ROADS, "skip=1", {"skip": 1}),
+        ("", "{0},{1}# scenic", ROADS, "comments=True", {"comments": True}),
         ("x,y", "{0},{1}", NUMBERED, "header=False", {"skip": 1}),
     ],
 )
@@ -71,6 +83,27 @@ def test_a_doubt_names_the_option_that_settles_it(read, first, form, edges, advi
     with pytest.raises(InputError, match=advice):
         read(text, *ends)
     assert read(text, *ends, **options) == edges
+
+
+def test_naming_the_columns_does_not_hide_a_doubt(read):
+    for first, form, columns in (("0,1,2", "{0},{1},5", (0, 1)), (",0,1", "7,{0},{1}", (1, 2))):
+        with pytest.raises(InputError, match="unnamed columns"):
+            read(f"{first}\n{lines(ROADS, form)}", columns=columns)
+
+
+def test_an_empty_cell_between_spaces(read):
+    with pytest.raises(InputError, match=r"Line 3.*empty cell"):
+        read("source w target km\n1 1 2 7\n2  3 8\n1 2 4 9", 1, 3)
+
+
+def test_an_edge_that_is_spelt_like_the_header(read):
+    text = "source,target\nsource,a\na,target\nsource,target"
+    assert len(read(text, "source", "a", header=True)) == 3
+
+
+def test_numbers_as_numpy_writes_them(read):
+    assert read(lines([(9, 10), (10, 250)], "{0:.18e} {1:.18e}"), 9, 250) == ((9, 10), (10, 250))
+    assert read("0 1\n1 2", 0, 2) == ((0, 1), (1, 2))
 
 
 def test_a_name_may_hold_a_hash(read):
@@ -101,13 +134,14 @@ def write_somehow(rng, graph, file):
     header, extras = rng.choice(HEADERS), dict(rng.sample(sorted(EXTRAS.items()), rng.randrange(4)))
     frame = pd.DataFrame(graph.edges, columns=header).assign(**extras)
     frame = frame[rng.sample(list(frame.columns), frame.shape[1])]
+    separator = rng.choice(",;\t " if writer == "pandas" else ",;")
     if writer == "pandas":
-        frame.to_csv(file, index=rng.random() < 0.3, sep=rng.choice(",;\t"))
+        frame.to_csv(file, index=rng.random() < 0.3, sep=separator)
     else:
         quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
         options = {"encoding": "utf-8-sig", "lineterminator": "\r\n", "quoting": quoting}
-        frame.to_csv(file, index=False, sep=rng.choice(",;"), **options)
-    return header in HEADERS[:1] and not {*header} & {*graph}
+        frame.to_csv(file, index=False, sep=separator, **options)
+    return header in HEADERS[:1] and separator != " " and not {*header} & {*graph}
 
 
 def test_random_graphs_from_networkx_pandas_and_spreadsheets(tmp_path):

@@ -2,6 +2,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -166,3 +167,18 @@ def test_a_failed_attempts_snapshots_are_removed(tmp_path):
         interp.train(recipe, run_dir=tmp_path, **QUIET)
     snapshots = interp.load_snapshots(tmp_path).values()
     assert {interp.record_of(model).training["attempt"] for model in snapshots} == {1}
+
+
+@pytest.mark.parametrize("carry", ["partial", "closure"])
+def test_a_hooks_values_are_part_of_the_run(tmp_path, carry):
+    def scale(z, hook, factor):
+        return factor * z
+
+    def train(factor):
+        hook = partial(scale, factor=factor) if carry == "partial" else lambda z, hook: factor * z
+        hooks = [("blocks.0.attn.hook_z", hook)]
+        return interp.train("first-unique", hooks=hooks, steps=2, run_dir=tmp_path, **QUIET)
+
+    assert same_weights(train(0.0), train(0.0))
+    with pytest.raises(InputError, match="before the task or a hook was changed"):
+        train(1.0)

@@ -217,9 +217,11 @@ class _Patched:
         weight = mask.expand(len(mask), 1, *new.shape[2:]).to(new.dtype).contiguous()
         return partial(torch.lerp, end=new, weight=weight)
 
-    def blended(self) -> tuple[Logits, Tensor]:
-        """Logits as a function of how far each number is patched, at 0; and those weights."""
-        weights = self.new[self.names[0]].new_zeros(len(self.names), *self.sizes).requires_grad_()
+    def blended(self, share: float) -> tuple[Logits, Tensor]:
+        """Logits as a function of how far each number is patched, at `share`; and those weights."""
+        covered = self.cells.covered(self.sizes)
+        start = (share * covered).to(self.new[self.names[0]])
+        weights = start.expand(len(self.names), *self.sizes).clone().requires_grad_()
         edits = {
             name: partial(torch.lerp, end=self.new[name], weight=weight)
             for name, weight in zip(self.names, weights, strict=True)
@@ -248,8 +250,8 @@ def _intervene(
         total = torch.stack([_exact(runs, measure, wanted) for runs, measure in chunks()]).sum(0)
         return float(total[0]), total[1:]
 
-    def first_order() -> Tensor:
-        return torch.stack([_first_order(*chunk, metric) for chunk in chunks()]).sum(0)
+    def first_order(share: float) -> Tensor:
+        return torch.stack([_first_order(*chunk, metric, share) for chunk in chunks()]).sum(0)
 
     with inspecting(model):
         title = f"Change in {metric.name} from {title}"
@@ -287,8 +289,8 @@ def _groups(
     return [(beginnings == each).nonzero()[:, 0] for each in beginnings.unique()]
 
 
-def _first_order(runs: list[_Patched], measure: Measure, metric: Metric) -> Tensor:
+def _first_order(runs: list[_Patched], measure: Measure, metric: Metric, share: float) -> Tensor:
     with torch.enable_grad():
-        logits, weights = zip(*(each.blended() for each in runs), strict=True)
+        logits, weights = zip(*(each.blended(share) for each in runs), strict=True)
         slopes = gradients(measure(logits), list(weights), metric)
     return torch.stack([runs[0].cells.totals(slope) for slope in slopes]).sum(0)

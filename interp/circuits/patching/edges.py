@@ -64,9 +64,9 @@ def measure_sets(chunk: WiredChunk, sets: Sequence[list[str]]) -> Tensor:
     return torch.cat([chunk.value(chunk.wiring.weights(some)) for some in batches])
 
 
-def _slopes(chunk: WiredChunk, metric: Metric) -> Tensor:
-    """The metric's derivative for patching each edge."""
-    weights = chunk.wiring.weights([[]]).requires_grad_()
+def _slopes(chunk: WiredChunk, metric: Metric, share: float) -> Tensor:
+    """The metric's derivative for patching each edge, once all are patched by `share`."""
+    weights = (share * chunk.wiring.possible[None]).to(chunk.wiring.folded.W_E).requires_grad_()
     with torch.enable_grad():
         (slopes,) = gradients(chunk.value(weights), [weights], metric)
     return slopes[0].T[chunk.wiring.possible.T]
@@ -119,9 +119,9 @@ def patch_edges(
         total = torch.stack(parts).sum(0)
         return float(total[0]), total[1:] - total[0]
 
-    def first_order() -> Tensor:
+    def first_order(share: float) -> Tensor:
         chunks = wired_chunks(wiring, other, metric, denoise)
-        slopes = torch.stack([_slopes(chunk, metric) for chunk in chunks]).sum(0)
+        slopes = torch.stack([_slopes(chunk, metric, share) for chunk in chunks]).sum(0)
         place = {edge: index for index, edge in enumerate(wiring.edges)}
         return slopes[[place[edge] for edge in labels]]
 

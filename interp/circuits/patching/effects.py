@@ -14,6 +14,8 @@ from interp.errors import require_count
 from interp.results import Labelled
 
 CHECKED_CELLS = 16
+ELSEWHERE = 0.3
+"""How far every cell is patched, for a second opinion on the slopes."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -57,17 +59,20 @@ def sweep(
     metric: Metric,
     axes: dict[str, Any],
     exact: Callable[[Int[Tensor, " cell"]], tuple[float, Float[Tensor, " cell"]]],
-    estimate: Callable[[], Tensor] | None,
+    estimate: Callable[[float], Tensor] | None,
     check: int,
 ) -> Effects:
-    """Every cell exactly; or else all by `estimate`, with `check` of them also patched exactly."""
+    """Every cell exactly; or else all by `estimate`, with `check` of them also patched exactly.
+
+    `estimate` gives each cell's slope, with all the cells patched by the given share.
+    """
     require_count("check", check, least=0)
     shape, averaged = torch.Size(map(len, axes.values())), metric.averaged.description
     if estimate is None:
         baseline, values = exact(torch.arange(shape.numel()))
         return Effects(title, values.view(shape), axes, baseline, averaged, None)
-    values = estimate().flatten()
-    cells = _cells_to_check(values.cpu(), check)
+    values = estimate(0.0).flatten()
+    cells = _cells_to_check(values.cpu(), lambda: estimate(ELSEWHERE).flatten().cpu(), check)
     baseline, true = exact(cells)
     places = torch.unravel_index(cells, shape) if axes else ()
     columns = {
@@ -78,14 +83,21 @@ def sweep(
     return Effects(title, values.view(shape), axes, baseline, averaged, checked)
 
 
-def _cells_to_check(estimates: Float[Tensor, " cell"], count: int) -> Int[Tensor, " checked"]:
-    """Half are the largest. The rest are spread evenly over the other ranks, to the smallest.
+def _cells_to_check(
+    estimates: Float[Tensor, " cell"], second_opinion: Callable[[], Tensor], count: int
+) -> Int[Tensor, " checked"]:
+    """The largest estimates, the most suspect of the others, and an even spread over the rest.
 
-    A saturated softmax has almost no gradient, so a small estimate can hide the largest effect.
+    A saturated softmax has almost no gradient, so a small estimate can hide the largest effect. Its
+    slope then changes a lot as the patch goes in, which is what makes a cell suspect.
     """
     ranked = estimates.abs().argsort(descending=True, stable=True)
-    if count >= len(ranked):
-        return ranked
-    largest, others = ranked[: count - count // 2], ranked[count - count // 2 :]
-    spread = torch.linspace(len(others) - 1, 0, count // 2).round().long()
-    return torch.cat([largest, others[spread.flip(0)]])
+    if count >= len(ranked) or count < 3:
+        return ranked[:count]
+    n_spread = max(1, count // 4)
+    n_suspect = (count - n_spread) // 2
+    largest, others = ranked.tensor_split([count - n_spread - n_suspect])
+    suspects = others[(second_opinion() - estimates)[others].abs().topk(n_suspect).indices]
+    rest = others[~torch.isin(others, suspects)]
+    spread = rest[torch.linspace(len(rest) - 1, 0, n_spread).round().long()]
+    return torch.cat([largest, suspects, spread])

@@ -1,6 +1,7 @@
 """The number that an intervention is judged by."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -145,7 +146,7 @@ def make_metric(model: Model, batch: Batch, options: Mapping[str, Any]) -> Metri
         if metric is not None:
             raise InputError("Pass a target or a metric, not both.")
         if position is None and not request.varies_by_position:
-            request = request.at(-1)
+            request = _where_it_answers(request, task)
         name = "logit" if versus is None else "logit difference"
         return Metric(name, request, request.averaged(task))
     if callable(metric):
@@ -167,6 +168,17 @@ def make_metric(model: Model, batch: Batch, options: Mapping[str, Any]) -> Metri
     return Metric(
         name, _narrowed(request, scored), Averaged(scored, describe_scored(scored, task)), task
     )
+
+
+def _where_it_answers(request: Request, task: Task | None) -> Request:
+    """The last position; or, for a task that scores others and never that one, those."""
+    last = request.at(-1)
+    if task is None:
+        return last
+    with suppress(InputError):  # These inputs need not be ones that the task can label.
+        if not last.scored(task).any() and request.scored(task).any():
+            return request
+    return last
 
 
 def _narrowed(request: Request, scored: Bool[Tensor, "batch pos"]) -> Request:

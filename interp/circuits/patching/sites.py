@@ -165,6 +165,15 @@ class Cells:
             mask = mask & along.view(len(along), 1, *[1] * dim, -1, *[1] * (len(sizes) - dim - 1))
         return mask
 
+    def covered(self, sizes: Sequence[int]) -> Bool[Tensor, "*inner"]:
+        """What all the cells together cover in an activation."""
+        covered = torch.ones(*sizes, dtype=torch.bool)
+        for axis in self.limited:
+            dim = self.inner.index(axis)
+            along = _one_hot(self.chosen[axis], sizes[dim]).any(0)
+            covered &= along.view(-1, *[1] * (len(sizes) - dim - 1))
+        return covered
+
     def totals(self, values: Tensor) -> Tensor:
         """From values [chosen layer, *inner] to their sum over each cell."""
         for dim, axis in enumerate(self.inner, start=1):

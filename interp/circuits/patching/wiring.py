@@ -29,7 +29,7 @@ class Wiring:
     def __init__(self, model: Model, length: int) -> None:
         self.model, self.folded = model, fold(model, length)
         if not self.folded.layers:
-            raise UnsupportedError("A model with no layers has no edges to patch. Use patch.")
+            raise UnsupportedError("A model with no layers has no edges to patch.")
         self.view = self.folded if allows_fast_pass(model, self.folded) else None
         if self.view is None:
             refuse(find_obstacle(model, self.folded, (*READERS, Piece.WRITES)))

@@ -52,6 +52,8 @@ def read_edges(
         _require_edge(row, source, target, width, has_header=header is not None)
         if hints.comments is None and has_comment(row.text) and table.separator != " ":
             _refuse_comment_in_name(row, source, target)
+    if table.separator == " ":
+        _refuse_empty_cells(header, rows)
     return _named([(row, row.fields[source], row.fields[target]) for row in rows])
 
 
@@ -96,16 +98,29 @@ def _split_off_header(
     elif index is not None and not _is_surely_header(rows, index, ends):
         index = None
     if index is not None:
-        return rows[index], [row for row in rows[index + 1 :] if row.fields != rows[index].fields]
-    if table.comment is not None and _is_commented_header(table.comment, rows):
-        return table.comment, rows
-    _require_first_row_to_be_an_edge(rows, table.separator, ends)
+        return rows[index], _without_repeats(rows[index], rows[index + 1 :])
+    if (commented := _commented_header(table.comments, rows)) is not None:
+        return commented, rows
+    _require_first_row_to_be_an_edge(rows, ends, may_be_from_pandas=not table.comments)
     return None, rows
 
 
-def _is_commented_header(comment: Row, rows: Sequence[Row]) -> bool:
-    fits = len(comment.fields) == len(rows[0].fields)
-    return fits and names_directions(comment) and not _names([comment]) & _names(rows)
+def _without_repeats(header: Row, rows: list[Row]) -> list[Row]:
+    """Files that were joined repeat their header. Between two vertices, that row is an edge."""
+    others = [row for row in rows if row.fields != header.fields]
+    return rows if len(_names([header]) & _names(others)) > 1 else others
+
+
+def _commented_header(comments: Sequence[Row], rows: Sequence[Row]) -> Row | None:
+    for comment in reversed(comments):
+        if len(comment.fields) == len(rows[0].fields) and names_directions(comment):
+            if _names([comment]) & _names(rows):
+                raise InputError(
+                    f"{comment} could be a header, or an edge that is commented out. Pass "
+                    f"header=False (--no-header), and if need be, columns= (--columns)."
+                )
+            return comment
+    return None
 
 
 def _names(rows: Sequence[Row]) -> set[str]:
@@ -116,35 +131,40 @@ def _without_titles(table: Table) -> list[Row]:
     """Drop opening lines of prose: those that could not be an edge, however it was separated."""
     rows, vertices = table.rows, _names([row for row in table.rows if len(row.fields) == 2])
 
+    is_numbered = all(number_in(name) is not None for name in vertices)
+
     def is_title(row: Row, following: Row) -> bool:
-        if table.separator == " ":
-            words = row.fields
-            has_other_shape = len(words) == 1 or len(words) > max(3, len(following.fields))
-        else:
-            words = row.fields[0].split()
+        words, is_blank_below = " ".join(row.fields).split(), following.line > row.line + 1
+        if table.separator != " ":
             has_other_shape = len(row.fields) == 1
-        if row.is_edge or not has_other_shape:
-            return False
-        if len(words) <= 3 and any(separator in row.fields[0] for separator in SEPARATORS):
-            return False
-        named = sum(spelling(word) in vertices for word in words)
-        return spelling(" ".join(words)) not in vertices and 3 * named <= len(words)
+        elif len(row.fields) > max(3, len(rows[-1].fields)):  # It could be two names with spaces.
+            has_other_shape = is_numbered or is_blank_below
+        else:
+            has_other_shape = len(row.fields) == 1
+        has_other_separator = len(words) <= 3 and any(x in row.fields[0] for x in SEPARATORS)
+        # Prose may mention a vertex, but a line that is mostly vertices is a broken edge.
+        is_mostly_vertices = 3 * sum(spelling(word) in vertices for word in words) > len(words)
+        is_vertex = spelling(" ".join(words)) in vertices
+        looks_like_data = row.is_edge or has_other_separator or is_mostly_vertices or is_vertex
+        return has_other_shape and not looks_like_data
 
     first = 0
-    while first < len(rows) - 1 and is_title(rows[first], rows[-1]):
+    while first < len(rows) - 1 and is_title(rows[first], rows[first + 1]):
         first += 1
     return rows[first:]
 
 
 def _is_surely_header(rows: Sequence[Row], index: int, ends: Collection[str]) -> bool:
-    """For a row whose words name directions. False means that it is surely an edge."""
+    """For a row whose words name directions. False if it is surely an edge. A doubt raises."""
     row = rows[index]
     words, is_pair = _names([row]), len(row.fields) == 2
     vertices = _names([other for other in rows if other.fields != row.fields])
     if is_pair and (words - vertices) & {*ends}:
         return False  # The start or the goal is named nowhere else.
     for above in rows[:index]:
-        if len(above.fields) == len(row.fields) and _names([above]) & _names(rows[index:]):
+        is_prose = any(len(field.split()) > 2 for field in above.fields)
+        touches_an_edge = _names([above]) & _names(rows[index:])
+        if len(above.fields) == len(row.fields) and (touches_an_edge or not is_prose):
             if words & vertices:
                 return False
             raise InputError(
@@ -162,15 +182,22 @@ def _is_surely_header(rows: Sequence[Row], index: int, ends: Collection[str]) ->
 
 
 def _require_first_row_to_be_an_edge(
-    rows: Sequence[Row], separator: str, ends: Collection[str]
+    rows: Sequence[Row], ends: Collection[str], may_be_from_pandas: bool
 ) -> None:
     first, rest = rows[0], rows[1:]
     if first.is_edge or not rest or len(first.fields) < 2:
         return
     own, others = _names([first]), _names(rest)
     numbers = [number for field in first.fields if (number := number_in(field)) is not None]
+    if (own - others) & {*ends}:
+        return  # The start or the goal is named nowhere else.
+    if may_be_from_pandas and _is_unnamed_header(first):
+        raise InputError(
+            f"{first} is what pandas writes for unnamed columns. If it is that, pass header=True "
+            f"and columns=, such as --header --columns 0,1. {_IF_AN_EDGE}"
+        )
     if len(numbers) == len(first.fields) == 2:
-        _refuse_numbers_that_describe(first, numbers, len(others), len(rest), separator)
+        _refuse_a_count(first, numbers, len(others), len(rest))
         if all(number_in(name) is not None for name in others):
             return
     elif len(first.fields) > 2:  # Any row may share a weight with it.
@@ -183,15 +210,13 @@ def _require_first_row_to_be_an_edge(
         )
 
 
-def _refuse_numbers_that_describe(
-    first: Row, numbers: list[int], vertices: int, edges: int, separator: str
-) -> None:
-    """Two numbers at the top may be about the file, and not an edge."""
-    if {*numbers} == {0, 1} and separator not in (" ", "->", "→"):
-        raise InputError(
-            f"{first} is what pandas writes for unnamed columns. If it is that, pass "
-            f"header=True, columns=(0, 1) (--header --columns 0,1). {_IF_AN_EDGE}"
-        )
+def _is_unnamed_header(row: Row) -> bool:
+    """Whether it has the labels 0 and 1 and no other number but the next few, beside any names."""
+    numbers = sorted(int(field) for field in row.fields if field.isdecimal() and len(field) < 3)
+    return len(numbers) > 1 and numbers == list(range(len(numbers)))
+
+
+def _refuse_a_count(first: Row, numbers: list[int], vertices: int, edges: int) -> None:
     if any(one == edges and other >= vertices for one, other in (numbers, numbers[::-1])):
         raise InputError(
             f"{first} could count the vertices and the {edges} edges below it. If it does, pass "
@@ -212,6 +237,20 @@ def _require_edge(row: Row, source: int, target: int, width: int | None, has_hea
         f"Line {row.line}: expected an edge, as a source and a target, but got "
         f"{row.text[:60]!r}.{hint}"
     )
+
+
+def _refuse_empty_cells(header: Row | None, rows: list[Row]) -> None:
+    """Between spaces an empty cell leaves no trace, and shifts the later ones."""
+    every_row = rows if header is None else [header, *rows]
+    widest = max((len(row.fields) for row in every_row), default=0)
+    is_indented = any(row.text.startswith(" ") for row in rows)
+    for row in every_row:
+        begins_empty = row is header and row.text.startswith(" ") and not is_indented
+        if len(row.fields) < widest or (begins_empty and widest > 2):
+            raise InputError(
+                f"{row} has an empty cell, and spaces do not show which. Separate the columns with "
+                "commas or tabs."
+            )
 
 
 def _refuse_comment_in_name(row: Row, source: int, target: int) -> None:

@@ -4,6 +4,7 @@ import csv
 import re
 import unicodedata
 from collections.abc import Hashable, Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from interp.errors import InputError
@@ -16,7 +17,7 @@ _BLANK = re.compile(r"(?i)[\s,;|\"]*|sep=.\s*|```\w*")
 _COMMENT = re.compile(r"\s*[#%](\s.*|[#%].*)?")
 _ATTRIBUTES = re.compile(r"[\s,;|]\{(|['\"].*['\"]: .*)\}\s*$")
 """What networkx writes after each edge."""
-_QUOTED_OR_COMMENT = re.compile(r'"[^"]*"|(\s#(?!\d).*)')
+_QUOTED_OR_COMMENT = re.compile(r'"[^"]*"|(\s#(?!\d).*|#\s.*)')
 
 
 class Row(NamedTuple):
@@ -33,8 +34,8 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     rows: list[Row]
     separator: str
-    comment: Row | None
-    """The last comment above the rows, which is where some programs put the header."""
+    comments: list[Row]
+    """Those above the rows, which is where some programs put the header."""
 
 
 def spelling(name: Hashable) -> str:
@@ -43,8 +44,12 @@ def spelling(name: Hashable) -> str:
 
 
 def number_in(name: str) -> int | None:
-    match = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0+)?([eE]\+00)?", name.strip())
-    return int(match[1]) if match else None
+    """The whole number that a name is, also as numpy or a spreadsheet writes it."""
+    match = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0+|\.[0-9]+[eE]\+[01][0-9])?", name.strip())
+    if match is None:
+        return None
+    value = Decimal(match[0])
+    return int(value) if value == int(value) else None
 
 
 def read_table(lines: Sequence[str], comments: bool | None) -> Table:
@@ -64,10 +69,14 @@ def read_table(lines: Sequence[str], comments: bool | None) -> Table:
         if fields:
             rows.append(Row(number, line, fields, bool(has_attributes)))
     above = [(number, line) for number, line in numbered if rows and number < rows[0].line]
-    if not above:
-        return Table(rows, separator, None)
-    number, line = above[-1]
-    return Table(rows, separator, Row(number, line, split(line.lstrip("#% \t"), separator) or []))
+    return Table(rows, separator, [Row(number, x, _comment_fields(x)) for number, x in above])
+
+
+def _comment_fields(line: str) -> list[str]:
+    """A comment need not use the file's separator, and may begin with a label, as in "Columns:"."""
+    text = line.lstrip("#% \t").rpartition(":")[2]
+    separator = next((each for each in SEPARATORS if each in text), " ")
+    return split(text, separator) or []
 
 
 def has_comment(text: str) -> bool:
