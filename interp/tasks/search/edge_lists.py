@@ -131,7 +131,7 @@ def _without_titles(table: Table) -> list[Row]:
     """Drop opening lines of prose: those that could not be an edge, however it was separated."""
     rows, vertices = table.rows, _names([row for row in table.rows if len(row.fields) == 2])
 
-    is_numbered = all(number_in(name) is not None for name in vertices)
+    is_numbered = bool(vertices) and all(number_in(name) is not None for name in vertices)
 
     def is_title(row: Row, following: Row) -> bool:
         words, is_blank_below = " ".join(row.fields).split(), following.line > row.line + 1
