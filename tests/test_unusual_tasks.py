@@ -12,6 +12,7 @@ import torch
 import interp
 from interp import limits
 from interp.errors import InputError, InterpError, TooLargeError
+from interp.models import running
 from interp.training.recipes import RECIPES
 from tests.helpers import RunningMax, assert_close, random_model, random_toks
 from tests.test_misuse import each_tool
@@ -176,3 +177,22 @@ def test_a_gpus_limit_counts(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 1e8)
     with pytest.raises(TooLargeError, match=r"half of the 0\.4 GB"):
         limits.require_memory("This", 3e8, "", torch.device("cuda"))
+
+
+def test_float64_steps_leave_an_mps_device_first(monkeypatch):
+    class OnMps(torch.nn.Linear):
+        """Stands in for a model on a device that has no float64."""
+
+        cfg, place = None, "mps"
+
+        def to(self, device):
+            self.place = device
+            return self
+
+        def double(self):
+            assert self.place == "cpu"
+            return super().double()
+
+    monkeypatch.setattr(running, "device_of", lambda model: torch.device(model.place))
+    model = OnMps(1, 1)
+    assert running.in_float64(model).weight.dtype == torch.float64 and model.place == "mps"

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 
 import pandas as pd
 import torch
@@ -15,6 +15,7 @@ from interp.adversarial.enumeration import Enumerator, LooksAhead, Tally
 from interp.adversarial.failures import Failure, Failures, judge_each
 from interp.adversarial.goals import Goal
 from interp.adversarial.progress import Progress, SavedProgress, Shard
+from interp.adversarial.proofs import Verification
 from interp.circuits.exactness import agree, largest
 from interp.circuits.folded import fold
 from interp.circuits.trust import fast_view
@@ -26,7 +27,6 @@ from interp.models.masks import masks_of
 from interp.models.records import task_for
 from interp.models.running import in_float64, run_cached, tolerance
 from interp.models.transformer import Model, is_causal
-from interp.results import Result
 from interp.tasks.base import Task
 
 MAX_INPUTS, SHARD_INPUTS, IN_FLIGHT = 10**12, 200_000, 256
@@ -36,66 +36,6 @@ CHECKED_STEMS, CHECKED_SIBLINGS = 3, 32
 
 class NothingToJudge(InputError):
     """The inputs that were asked for hold no answer, so a count of failures would prove nothing."""
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Verification(Result):
-    lengths: pd.DataFrame
-    examples: Failures
-    """The worst few failures of each length, run again on the model itself."""
-    last_only: bool
-    """Whether each input was judged at its last position, its others being shorter inputs' too."""
-
-    prefix: Tally
-    """The answers given in the task's prefix, if no input's last position stands for them."""
-
-    @property
-    def judged(self) -> int:
-        """How many answers were compared with the task's."""
-        return int(self.lengths["judged"].sum()) + self.prefix.judged
-
-    @property
-    def failures_by_length(self) -> dict[int, int]:
-        """It is never all zeros if anything fails: a failure in the prefix alone is at length 0."""
-        lengths, failures = (self.lengths[name].tolist() for name in ("length", "failures"))
-        counts = dict(zip(lengths, failures, strict=True))
-        return {0: 1} | counts if self.prefix.failures and not any(failures) else counts
-
-    @property
-    def smallest_margin(self) -> float:
-        return min(float(self.lengths["smallest_margin"].min()), self.prefix.smallest_margin)
-
-    @property
-    def worst(self) -> Failure | None:
-        return self.examples[0] if self.examples else None
-
-    @property
-    def shortest(self) -> Failure | None:
-        """The worst of the shortest failures."""
-        return min(self.examples, key=lambda failure: failure.toks.numel(), default=None)
-
-    def summary(self) -> str:
-        inputs, failures = self.lengths[["inputs", "failures"]].sum()
-        lengths = self.lengths["length"].tolist()
-        which = f"up to length {lengths[-1]}"
-        if len(lengths) < lengths[-1]:
-            which = f"of length {', '.join(map(str, lengths))} (the task labels no others)"
-        where = "each input's last" if self.last_only else "every answer that counts"
-        text = (
-            f"{failures:,} of all {inputs:,} inputs {which} fail, with {self.judged:,} answers "
-            f"judged: {where}."
-        )
-        if self.prefix.failures:
-            text += " But the model is already wrong in the prefix, which every input begins with."
-        for name, x in (("shortest", self.shortest), ("worst", self.worst)):
-            text += f" The {name} is {x.text} ({x.predicted} for {x.expected})." if x else ""
-        return f"{text} The smallest margin is {self.smallest_margin:.3g}."
-
-    def to_frame(self) -> pd.DataFrame:
-        return self.lengths.copy()
-
-    def measures(self) -> dict[str, float]:
-        return {f"length {length}": n for length, n in self.failures_by_length.items()}
 
 
 def verify(

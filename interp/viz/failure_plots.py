@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 from interp.adversarial.explanation import Explanation
 from interp.adversarial.failures import Failures
 from interp.adversarial.hardening import Hardening
-from interp.adversarial.verification import Verification
+from interp.adversarial.proofs import Verification
 from interp.results import Curves
 from interp.viz.charts import RED, bars, lines, plot, styled
 
