@@ -165,11 +165,11 @@ def _habits(
 def _usual_attention(
     model: Model, toks: Int[Tensor, "batch pos"]
 ) -> Float[Tensor, "head 1 pos pos"]:
-    chunks = toks.split(rows_per_chunk(model, toks))
-    sums = [
-        attention_patterns(model, Batch.of(x)).values.float().sum(1, keepdim=True) for x in chunks
-    ]
-    return torch.stack(sums).sum(0) / len(toks)
+    total = torch.zeros(())
+    for chunk in toks.split(rows_per_chunk(model, toks)):
+        patterns = attention_patterns(model, Batch.of(chunk)).values.float()
+        total = total + patterns.sum(1, keepdim=True)
+    return total / len(toks)
 
 
 def _kinds_of_key(toks: Int[Tensor, "batch pos"], skip: int, causal: bool) -> list[Tensor]:
