@@ -24,6 +24,7 @@ from interp.models.running import (
     require_numbers,
     rows_per_chunk,
     run_cached,
+    widened,
 )
 from interp.models.scoring import answer_margin
 from interp.models.transformer import Model
@@ -169,7 +170,7 @@ def _smallest_margins(
 ) -> Float[Tensor, " batch"]:
     """For each input, infinite if nothing counts. The logits begin at position `start`."""
     places = answers.rows * logits.shape[1] + answers.positions - start
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = widened(logits)
     each = answer_margin(logits.flatten(0, 1).index_select(0, places), answers.valid)
     margins = torch.full((len(logits),), torch.inf, dtype=torch.float64)
     return margins.scatter_reduce_(0, answers.rows, each.double(), "amin")

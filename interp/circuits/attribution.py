@@ -24,7 +24,7 @@ from interp.models.config_fields import Piece
 from interp.models.inputs import as_batch
 from interp.models.records import on_task
 from interp.models.running import flushing_denormals, rows_per_chunk, run_cached
-from interp.models.transformer import Model
+from interp.models.transformer import Model, is_causal
 from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled
 from interp.tasks.base import Task, is_number
@@ -155,7 +155,7 @@ def _reference(model: Model, request: Request, subtract_mean: Any, position: Any
     others = as_batch(model, subtract_mean)
     if others.is_ragged and is_number(position) and position < 0:
         return Request(others, columns=request.columns).at(position)
-    if model.cfg.attention_dir == "causal":  # What follows a position changes nothing there.
+    if is_causal(model):  # What follows a position changes nothing there.
         others = Batch(others.toks[:, : batch.length], others.lengths.clamp(max=batch.length))
     if others.length != batch.length:
         raise InputError(

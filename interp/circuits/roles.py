@@ -29,7 +29,7 @@ from interp.tasks.batch import Batch
 
 HABITS = ("duplicate-token", "previous-token", "early-token", "self-attending")
 EXCESS = 0.1
-"""A habit takes at least this share of the attention that an even spread would put elsewhere."""
+"""A habit takes at least this share of the attention that chance would put elsewhere."""
 OF_HEAD, OF_MODEL = 0.4, 0.15
 """Copying or suppressing moves a logit by these shares of the head's and the model's largest."""
 FELT = 0.01

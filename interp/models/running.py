@@ -151,3 +151,8 @@ def at_answers(logits: Tensor, answers: Answers) -> Float[Tensor, "answer out"]:
         return logits[answers.rows, answers.positions]
     markers = answers.valid.shape[1] - logits.shape[1]
     return F.pad(logits[answers.rows], (0, markers), value=-torch.inf)
+
+
+def widened(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """The values in at least float32, since sums and softmaxes lose too much in half precision."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -13,6 +13,7 @@ from interp.models.running import (
     inspecting,
     require_numbers,
     rows_per_chunk,
+    widened,
 )
 from interp.models.transformer import Model
 from interp.tasks.base import Answers, Task
@@ -74,7 +75,7 @@ def score(model: Model, task: Task, toks: Int[Tensor, "batch pos"]) -> Scores:
     parts, step = [], min(16 * rows_per_chunk(model, toks), rows_of_logits(task, toks))
     for first in range(0, len(toks), step):
         (rows, positions, valid), logits = run_task(model, task, toks[first : first + step])
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = widened(logits)
         margin, loss = answer_margin(logits, valid), answer_loss(logits, valid)
         parts.append((rows + first, positions, margin, loss))
     return Scores(*map(torch.cat, zip(*parts, strict=True)))

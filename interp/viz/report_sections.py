@@ -73,7 +73,7 @@ class Subject:
             roles,
             (
                 "Each row is a head's measured role, for the tokens listed. The score is attention "
-                "beyond an even spread, or logits for copying, suppressing and serving."
+                "beyond chance, or logits for copying, suppressing and serving."
             ),
         )
         yield roles.plot(), "The scores behind the table, for every head and token. Blue is more."

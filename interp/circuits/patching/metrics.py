@@ -13,6 +13,7 @@ from interp.circuits.readout import Averaged, Part, Request, describe_scored, ma
 from interp.errors import InputError, unknown
 from interp.models.pair_model import PairModel
 from interp.models.records import record_of, task_for
+from interp.models.running import widened
 from interp.models.scoring import answer_loss, answer_margin
 from interp.models.transformer import Model
 from interp.tasks.base import Task, is_number
@@ -65,7 +66,7 @@ class Metric:
         shares = [self._share(part, logits) for part, logits in zip(parts, clean, strict=True)]
 
         def measure(logits: Sequence[Tensor]) -> Tensor:
-            values = [share(_widened(x)) for share, x in zip(shares, logits, strict=True)]
+            values = [share(widened(x)) for share, x in zip(shares, logits, strict=True)]
             return sum(values[1:], values[0])
 
         return measure
@@ -102,7 +103,7 @@ class Metric:
         counted = self.averaged.places[part.rows, :length][:, readout.positions].to(clean.device)
 
         def total(logits: Tensor) -> Tensor:
-            values = readout.pick(logits)[..., 0] if readout.picks else _kl(_widened(clean), logits)
+            values = readout.pick(logits)[..., 0] if readout.picks else _kl(widened(clean), logits)
             return weight * values.where(counted, 0).sum((1, 2))
 
         return total
@@ -115,10 +116,6 @@ class Metric:
         takes_part = torch.isin(batch.lengths, batch.lengths[places.any(1)])
         alike = batch.lengths == length
         return float(alike.sum()) / int(takes_part.sum()) / max(1, int(places[alike].sum()))
-
-
-def _widened(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _kl(clean: Tensor, logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.models.pair_model import PairModel
-from interp.models.running import rows_per_chunk, run_cached
+from interp.models.running import rows_per_chunk, run_cached, widened
 from interp.models.transformer import Model
 from interp.tasks.batch import Batch
 
@@ -23,7 +23,7 @@ def mean_activations(model: Model, batch: Batch, names: Sequence[str]) -> Replac
     counts: Replacements = {}
     for chunk in batch.chunks(lambda toks: 1 if is_pair else rows_per_chunk(model, toks)):
         for name, activation in run_cached(model, chunk.toks, names)[1].items():
-            activation = activation.to(torch.promote_types(activation.dtype, torch.float32))
+            activation = widened(activation)
             total = (activation.mean((1, 2)) if is_pair else activation).sum(0)
             sums[name] = _add(sums.get(name), total)
             counts[name] = _add(counts.get(name), torch.full_like(total, len(activation)))

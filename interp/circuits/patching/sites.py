@@ -58,7 +58,7 @@ def hooks_at(model: Model, toks: Tensor, site: str) -> tuple[list[str], tuple[st
     return names, axes[names[0]]
 
 
-def require_writable(model: Model, toks: Int[Tensor, "1 pos"], name: str) -> None:
+def require_patchable(model: Model, toks: Int[Tensor, "1 pos"], name: str) -> None:
     """Refuse a hook that would take a patch and drop it, as some of a bridge's do."""
     if (
         name.endswith("mlp.hook_post")
@@ -103,7 +103,7 @@ class Cells:
         longest = toks[batch.lengths.argmax(), None]
         with without_hooks(model):  # They may be written for the whole batch.
             sizes = run_cached(model, longest, names[:1])[1][names[0]].shape[1:]
-            require_writable(model, longest, names[0])
+            require_patchable(model, longest, names[0])
         labels: dict[str, Any] = {"layer": [layer_of(name) for name in names]}
         labels |= {axis: range(size) for axis, size in zip(self.inner, sizes, strict=True)}
         if isinstance(model, PairModel):
