@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import interp
-from interp.models.architecture import Architecture
-from interp.models.building import build_transformer
-from interp.models.masks import attach_masks
-from interp.models.transformer import HAS_HOOKED_TRANSFORMER
+from interp.models.transformer.architecture import Architecture
+from interp.models.transformer.building import build_transformer
+from interp.models.transformer.masks import attach_masks
+from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 
 needs_hooked_transformer = pytest.mark.skipif(
     not HAS_HOOKED_TRANSFORMER, reason="TransformerLens 4 has no HookedTransformer"

@@ -7,8 +7,8 @@ import torch
 
 import interp
 from interp import cli
+from interp.graphs.routes import Step
 from interp.models.checkpoints import describe
-from interp.models.routes import Step
 
 TASK_FILE = """
 import interp

@@ -7,7 +7,7 @@ import torch
 
 import interp
 from checks.verdicts import check, filled, require, same
-from interp.models.hand_set import EDGE, REACH
+from interp.models.pair.hand_set import EDGE, REACH
 
 TASK = interp.get_task("search", vertices=21)
 

@@ -27,7 +27,7 @@ from interp.models.running import (
     widened,
 )
 from interp.models.scoring import answer_margin
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.tasks.base import Answers, Task
 
 KEPT = 20

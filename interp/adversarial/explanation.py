@@ -11,14 +11,14 @@ from interp.adversarial.failures import Failure, brief
 from interp.adversarial.shrinking import as_failure
 from interp.circuits.attribution import dla_by_path
 from interp.circuits.folded import fold
-from interp.circuits.graphs.depth import logit_by_layer
 from interp.circuits.paths import count_paths
 from interp.circuits.trace import nodes_of
 from interp.errors import InputError
-from interp.models.pair_model import PairModel
+from interp.graphs.depth import logit_by_layer
+from interp.models.pair.model import PairModel
 from interp.models.records import task_for
 from interp.models.scoring import answer_margin, run_task
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.results import Labelled
 from interp.tasks.base import Task
 

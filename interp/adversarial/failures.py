@@ -12,7 +12,7 @@ from torch import Tensor
 from interp.adversarial.goals import Calls, Goal
 from interp.errors import InputError
 from interp.files import PathLike, write_atomically
-from interp.models.transformer import Model, is_causal
+from interp.models.transformer.versions import Model, is_causal
 from interp.results import Result
 from interp.tasks.base import Task
 

@@ -4,11 +4,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from interp.circuits.copying import own_logits
 from interp.circuits.folded import fold
 from interp.circuits.paths import heads_of, parse_head
-from interp.circuits.roles import own_logits
 from interp.errors import InputError
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.tasks.base import Task
 
 CROWDING = 0.85

@@ -17,7 +17,7 @@ from interp.models.evaluation import evaluate, task_inputs
 from interp.models.hooks import hooked_sites
 from interp.models.records import record_of, task_for
 from interp.models.running import device_of
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.results import Result
 from interp.tasks.base import Task
 from interp.training.loop import train

@@ -20,12 +20,12 @@ from interp.errors import InputError
 from interp.files import PathLike, require_writable, write_atomically
 from interp.fingerprints import code_of, digest, settings_of
 from interp.limits import LOGIT_ELEMENTS
-from interp.models.config_fields import IRRELEVANT, fields_of
 from interp.models.hooks import hooked_sites, users_hooks
 from interp.models.inputs import as_tokens
-from interp.models.masks import masks_of
 from interp.models.running import rows_per_chunk, run_cached
-from interp.models.transformer import Model
+from interp.models.transformer.config_fields import IRRELEVANT, fields_of
+from interp.models.transformer.masks import masks_of
+from interp.models.transformer.versions import Model
 
 Shard = tuple[tuple[int, ...], range]
 """The letters that some inputs begin with, and their lengths."""

@@ -16,7 +16,7 @@ from interp.models.batching import RUNS_PER_INPUT, require_rows_alike
 from interp.models.evaluation import task_inputs
 from interp.models.hooks import hooked_sites
 from interp.models.records import task_for
-from interp.models.transformer import Model, is_causal
+from interp.models.transformer.versions import Model, is_causal
 from interp.tasks.base import Task
 
 MAX_BUDGET = 10**7

@@ -10,7 +10,7 @@ from interp.adversarial.goals import Goal
 from interp.errors import InputError
 from interp.models.evaluation import task_inputs
 from interp.models.records import task_for
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.tasks.base import Task
 
 BATCH = 24

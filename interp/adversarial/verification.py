@@ -23,10 +23,10 @@ from interp.errors import InputError, TooLargeError, UnsupportedError, require_c
 from interp.files import PathLike
 from interp.models.batching import require_rows_alike
 from interp.models.inputs import as_tokens
-from interp.models.masks import masks_of
 from interp.models.records import task_for
 from interp.models.running import in_float64, run_cached, tolerance
-from interp.models.transformer import Model, is_causal
+from interp.models.transformer.masks import masks_of
+from interp.models.transformer.versions import Model, is_causal
 from interp.tasks.base import Task
 
 MAX_INPUTS, SHARD_INPUTS, IN_FLIGHT = 10**12, 200_000, 256

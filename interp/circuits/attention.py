@@ -29,7 +29,7 @@ from interp.models.hooks import editing, hooked_sites, recorders
 from interp.models.inputs import as_batch
 from interp.models.records import on_task
 from interp.models.running import rows_per_chunk, run_cached
-from interp.models.transformer import Model, is_bridge
+from interp.models.transformer.versions import Model, is_bridge
 from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled
 from interp.tasks.base import Task

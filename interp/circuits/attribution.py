@@ -20,11 +20,11 @@ from interp.circuits.trace import Trace, nodes_of
 from interp.circuits.trust import runner
 from interp.errors import InputError, TooLargeError, require_count
 from interp.limits import chunk_rows, require_memory
-from interp.models.config_fields import Piece
 from interp.models.inputs import as_batch
 from interp.models.records import on_task
 from interp.models.running import flushing_denormals, rows_per_chunk, run_cached
-from interp.models.transformer import Model, is_causal
+from interp.models.transformer.config_fields import Piece
+from interp.models.transformer.versions import Model, is_causal
 from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled
 from interp.tasks.base import Task, is_number

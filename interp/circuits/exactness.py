@@ -5,9 +5,9 @@ from torch import Tensor
 
 from interp.errors import UnsupportedError
 from interp.models.hooks import hooked_sites
-from interp.models.modules import rounds_to_float32
 from interp.models.running import tolerance
-from interp.models.transformer import Model
+from interp.models.transformer.modules import rounds_to_float32
+from interp.models.transformer.versions import Model
 
 
 def relative_error(model: Model) -> float:

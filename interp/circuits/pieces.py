@@ -14,10 +14,10 @@ from torch import Tensor
 from interp.circuits.exactness import agree, largest_score
 from interp.circuits.folded import PROBE_LENGTH, Folded, Layer, fold
 from interp.errors import UnsupportedError
-from interp.models.config_fields import Piece
 from interp.models.hooks import editing, hooked_sites, recorders, without_hooks
 from interp.models.running import probe_tokens, run_cached
-from interp.models.transformer import Model
+from interp.models.transformer.config_fields import Piece
+from interp.models.transformer.versions import Model
 
 PROBED_OUTPUTS = 256
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from interp.errors import InputError
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.models.vocabulary import Vocabulary
 from interp.tasks.base import Task, is_number
 from interp.tasks.batch import Batch, Rows

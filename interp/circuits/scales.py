@@ -15,7 +15,7 @@ from interp.circuits.trust import runner
 from interp.models.inputs import as_batch
 from interp.models.records import on_task, record_of
 from interp.models.running import rows_per_chunk
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.results import Labelled
 from interp.tasks.base import Task
 from interp.tasks.batch import Batch

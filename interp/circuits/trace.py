@@ -18,7 +18,7 @@ from interp.circuits.folded import Folded
 from interp.circuits.paths import HOOK, MLP, Node, Path, heads_of
 from interp.circuits.trust import Runner
 from interp.models.hooks import has_users_hook, hooked_sites
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 
 Direction = Float[Tensor, "d_model column"]
 Values = Float[Tensor, "batch pos column"]

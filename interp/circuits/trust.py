@@ -16,10 +16,10 @@ from interp.circuits.pieces import find_obstacle
 from interp.circuits.step import run_steps
 from interp.errors import UnsupportedError
 from interp.models.batching import require_rows_alike
-from interp.models.config_fields import FAMILIES, Piece
 from interp.models.hooks import has_own_modules, hooked_sites
 from interp.models.running import flushing_denormals, require_numbers, rows_per_chunk, run_cached
-from interp.models.transformer import Model, hugging_face_config, is_bridge
+from interp.models.transformer.config_fields import FAMILIES, Piece
+from interp.models.transformer.versions import Model, hugging_face_config, is_bridge
 from interp.tasks.batch import Batch
 
 CHECKED_ROWS = 16

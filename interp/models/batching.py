@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.errors import UnsupportedError
 from interp.models.hooks import hooked_sites
 from interp.models.running import device_of, rows_per_chunk, run_cached, tolerance
-from interp.models.transformer import Model, is_transformer
+from interp.models.transformer.versions import Model, is_transformer
 
 RUNS_PER_INPUT = 4
 """What the test costs, on a model that has hooks."""

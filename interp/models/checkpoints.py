@@ -13,15 +13,15 @@ from torch import Tensor
 
 from interp.errors import CheckpointError, InputError
 from interp.files import PathLike, write_atomically
-from interp.models.architecture import Architecture, require_weights
-from interp.models.building import build_transformer, weight_shapes
-from interp.models.exporting import export_transformer
 from interp.models.hooks import has_own_modules, hooked_sites
-from interp.models.masks import Mask, attach_masks, masks_of
-from interp.models.pair_model import PairConfig, PairModel
+from interp.models.pair.model import PairConfig, PairModel
 from interp.models.records import Record, record_of, require_model
 from interp.models.running import same_predictions
-from interp.models.transformer import Model
+from interp.models.transformer.architecture import Architecture, require_weights
+from interp.models.transformer.building import build_transformer, weight_shapes
+from interp.models.transformer.exporting import export_transformer
+from interp.models.transformer.masks import Mask, attach_masks, masks_of
+from interp.models.transformer.versions import Model
 from interp.tasks import get_task
 
 FORMAT_VERSION = 1

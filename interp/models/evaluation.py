@@ -16,7 +16,7 @@ from interp.models.inputs import as_batch
 from interp.models.records import on_task, task_for
 from interp.models.running import rows_per_chunk
 from interp.models.scoring import Scores, run_task, score
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.results import Labelled, Result, find_label
 from interp.tasks.base import Dataset, Task
 from interp.tasks.batch import Batch, Chunk

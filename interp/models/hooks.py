@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from interp.errors import unknown
-from interp.models.transformer import Model, is_bridge
+from interp.models.transformer.versions import Model, is_bridge
 
 Edit = Callable[[Tensor], Tensor | None]
 """Reads an activation, and may return another to take its place."""
@@ -29,7 +29,7 @@ _LIBRARY_HOOKS = (
     "transformer_lens.model_bridge.",
     "transformers.",
     "accelerate.",
-    "interp.models.masks",
+    "interp.models.transformer.masks",
 )
 _LIBRARY_MODULES = ("torch.nn.", "transformer_lens.", "transformers.", "interp.")
 

@@ -9,10 +9,10 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.models.pair_model import PairModel
+from interp.models.pair.model import PairModel
 from interp.models.records import record_of, require_model
 from interp.models.running import device_of
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.tasks.base import is_number, require_in_range, to_tokens
 from interp.tasks.batch import Batch
 

@@ -8,15 +8,20 @@ import torch
 
 from interp.errors import CheckpointError, InputError, InterpError, TooLargeError, unknown
 from interp.files import PathLike
-from interp.models.architecture import Architecture
-from interp.models.building import can_fold, fold_and_centre
 from interp.models.checkpoints import Header, Weights, read_tensors, rebuild
-from interp.models.importers import read_paper_export
+from interp.models.pair.importer import read_paper_export
 from interp.models.records import record_of, task_for
 from interp.models.running import same_predictions
 from interp.models.scoring import score
-from interp.models.state_dicts import STATES_DEFAULTS, Config, read_config, read_state_dict
-from interp.models.transformer import Model
+from interp.models.transformer.architecture import Architecture
+from interp.models.transformer.building import can_fold, fold_and_centre
+from interp.models.transformer.state_dicts import (
+    STATES_DEFAULTS,
+    Config,
+    read_config,
+    read_state_dict,
+)
+from interp.models.transformer.versions import Model
 from interp.tasks.base import Task
 
 _PACKAGE = Path(__file__).parent.parent

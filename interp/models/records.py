@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from interp.errors import InputError
-from interp.models.pair_model import PairModel
-from interp.models.transformer import Model, is_transformer
+from interp.models.pair.model import PairModel
+from interp.models.transformer.versions import Model, is_transformer
 from interp.tasks import get_task
 from interp.tasks.base import Task
 from interp.tasks.search.task import SearchTask

@@ -13,9 +13,9 @@ from torch import Tensor
 from interp.errors import UnsupportedError
 from interp.limits import LOGIT_ELEMENTS, chunk_rows
 from interp.models.hooks import all_modules, editing, hooked_sites, recorders
-from interp.models.pair_model import PairModel
-from interp.models.pair_start import find_slots
-from interp.models.transformer import Model, is_bridge, is_transformer
+from interp.models.pair.model import PairModel
+from interp.models.pair.start import find_slots
+from interp.models.transformer.versions import Model, is_bridge, is_transformer
 from interp.tasks.base import Answers
 from interp.tasks.search.layout import size_of
 

@@ -15,7 +15,7 @@ from interp.models.running import (
     rows_per_chunk,
     widened,
 )
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.tasks.base import Answers, Task
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.models.pair_model import PairModel
+from interp.models.pair.model import PairModel
 from interp.models.records import record_of
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.results import find_label
 from interp.tasks.batch import Batch
 from interp.tasks.search.layout import size_of

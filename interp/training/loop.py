@@ -19,7 +19,7 @@ from interp.models.checkpoints import describe, read_tensors, write_tensors
 from interp.models.loading import choose_device
 from interp.models.records import Record
 from interp.models.running import flushing_denormals
-from interp.models.transformer import Model
+from interp.models.transformer.versions import Model
 from interp.tasks.base import Task
 from interp.training.optimizer import Optimizer
 from interp.training.recipe import Recipe, TransformerRecipe

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from interp.errors import InputError, require_between, require_count, unknown
 from interp.limits import require_memory
-from interp.models.architecture import CHOICES, Architecture
-from interp.models.building import build_transformer
-from interp.models.masks import Mask, attach_masks
 from interp.models.running import answer_logits, device_of
 from interp.models.scoring import answer_loss, score
-from interp.models.transformer import Model
+from interp.models.transformer.architecture import CHOICES, Architecture
+from interp.models.transformer.building import build_transformer
+from interp.models.transformer.masks import Mask, attach_masks
+from interp.models.transformer.versions import Model
 from interp.tasks.base import Task
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from interp.models.masks import Mask
-from interp.models.pair_model import PairConfig
+from interp.models.pair.model import PairConfig
+from interp.models.transformer.masks import Mask
 from interp.tasks.first_unique import FirstUnique
 from interp.tasks.search.layout import PAD
 from interp.tasks.search.task import SearchTask

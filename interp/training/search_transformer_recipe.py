@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from interp.errors import require_between, require_count
 from interp.models.hooks import editing
-from interp.models.masks import Mask
 from interp.models.running import answer_logits, device_of
 from interp.models.scoring import answer_loss
-from interp.models.transformer import Model
+from interp.models.transformer.masks import Mask
+from interp.models.transformer.versions import Model
 from interp.tasks.search.layout import PAD, size_of
 from interp.tasks.search.oracle import FAR, distance_matrix
 from interp.tasks.search.task import SearchTask

@@ -1,6 +1,6 @@
 """Pictures: a figure for every result, attention views, graph maps, the explorer and the report."""
 
-from interp.viz import circuit_diagram, failure_plots, search_plots, transformer_plots  # noqa: F401
-from interp.viz.charts import plot
+from interp.viz.figures import circuit_diagram, failures, search, transformers  # noqa: F401
+from interp.viz.figures.charts import plot
 
 __all__ = ["plot"]

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from interp.models.architecture import Architecture
-from interp.models.building import build_transformer
-from interp.models.transformer import HAS_HOOKED_TRANSFORMER
+from interp.models.transformer.architecture import Architecture
+from interp.models.transformer.building import build_transformer
+from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 
 BASE = {"n_layers": 2, "n_heads": 4, "d_model": 16, "d_head": 4, "n_ctx": 8, "d_vocab": 23}
 BASE |= {"d_vocab_out": 23, "d_mlp": 20, "act_fn": "gelu"}

@@ -10,10 +10,10 @@ import interp
 from interp.circuits import trust
 from interp.circuits.folded import fold
 from interp.errors import CheckpointError, UnsupportedError
-from interp.models import config_fields
-from interp.models.architecture import Architecture
 from interp.models.hooks import hooked_sites
-from interp.models.transformer import HAS_HOOKED_TRANSFORMER
+from interp.models.transformer import config_fields
+from interp.models.transformer.architecture import Architecture
+from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 from tests.architectures.configs import LOCAL, configured
 from tests.architectures.families import FAMILIES, random_bridge
 from tests.architectures.hook_loops import GAP, Case, activations, at, edges, put, run

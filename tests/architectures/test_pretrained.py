@@ -5,9 +5,9 @@ import torch
 
 import interp
 from interp.circuits.folded import fold
-from interp.circuits.patching.rerun import Rerun
 from interp.circuits.readout import Readout
 from interp.circuits.trust import allows_fast_pass
+from interp.patching.rerun import Rerun
 from tests.architectures.hook_loops import Case, at, edge_edits, put
 from tests.helpers import assert_close, load_bridge
 

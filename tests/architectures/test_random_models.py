@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from interp.models.transformer import HAS_HOOKED_TRANSFORMER
+from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 from tests.architectures.configs import BUILDABLE, configured
 from tests.architectures.families import FAMILIES, random_bridge
 from tests.architectures.hook_loops import TOOLS, Case, works

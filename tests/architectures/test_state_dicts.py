@@ -8,7 +8,7 @@ import torch
 import interp
 from interp.errors import CheckpointError, InputError
 from interp.models.checkpoints import describe
-from interp.models.transformer import HAS_HOOKED_TRANSFORMER
+from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 from tests.architectures.configs import (
     BASE,
     FEATURES,

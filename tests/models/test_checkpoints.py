@@ -14,7 +14,7 @@ import interp
 from interp.errors import CheckpointError, InputError, InterpError, TooLargeError
 from interp.models.checkpoints import describe, write_tensors
 from interp.models.loading import SHIPPED
-from interp.models.masks import masks_of
+from interp.models.transformer.masks import masks_of
 from tests.architectures.families import random_bridge
 from tests.helpers import (
     assert_close,

@@ -6,9 +6,9 @@ import torch
 
 import interp
 from interp.errors import InputError, TooLargeError
-from interp.viz.explorer import ADD_EDGE
-from interp.viz.graph_layout import lay_out
-from interp.viz.graph_map import VERTICES
+from interp.viz.explorers.search import ADD_EDGE
+from interp.viz.figures.graph_layout import lay_out
+from interp.viz.figures.graph_map import VERTICES
 from tests.helpers import RunningMax, assert_close, hook_count, random_model
 
 

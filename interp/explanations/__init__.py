@@ -1,0 +1,1 @@
+"""What a model does, as statements that are tested."""

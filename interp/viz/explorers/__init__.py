@@ -1,0 +1,1 @@
+"""Views to click on, in a notebook."""
