@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 
 import interp
-from interp.models.scoring import score
+from interp.legacy.scoring import score
 from tests.helpers import shuffled_reference
 
 REFERENCE = os.environ.get("INTERP_REFERENCE_DIR")

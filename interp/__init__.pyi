@@ -25,14 +25,14 @@ from .graphs.merging import path_merging as path_merging
 from .graphs.probes import probe as probe
 from .graphs.routes import ask as ask
 from .graphs.routes import drive as drive
-from .graphs.routes import predict as predict
 from .graphs.routes import vertex_logits as vertex_logits
 from .graphs.walks import walk_attribution as walk_attribution
 from .graphs.witnesses import join_by_middle as join_by_middle
 from .graphs.witnesses import witness_tree as witness_tree
 from .models.checkpoints import save_model as save_model
 from .models.evaluation import evaluate as evaluate
-from .models.evaluation import predictions as predictions
+from .models.family import Family as Family
+from .models.family import Sizes as Sizes
 from .models.loading import load_model as load_model
 from .models.loading import load_snapshots as load_snapshots
 from .models.loading import shipped_models as shipped_models
@@ -43,6 +43,8 @@ from .models.pair.layers import PropagatorLayer as PropagatorLayer
 from .models.pair.layers import SummedLayer as SummedLayer
 from .models.pair.model import PairConfig as PairConfig
 from .models.pair.model import PairModel as PairModel
+from .models.predicting import predict as predict
+from .models.predicting import predictions as predictions
 from .models.records import record_of as record_of
 from .models.transformer.masks import Mask as Mask
 from .patching.activations import ablate as ablate
@@ -51,6 +53,7 @@ from .patching.discovery import find_circuit as find_circuit
 from .patching.edges import patch_edges as patch_edges
 from .patching.edges import patch_path as patch_path
 from .results import Labelled as Labelled
+from .sites import Site as Site
 from .tasks import get_task as get_task
 from .tasks.base import Task as Task
 from .tasks.first_unique import UniqueCharDataset as UniqueCharDataset

@@ -12,7 +12,7 @@ import torch
 import interp
 from interp import limits
 from interp.errors import InputError, InterpError, TooLargeError
-from interp.models import running
+from interp.models import precision
 from interp.training.recipes import RECIPES
 from tests.helpers import RunningMax, assert_close, random_model, random_toks
 from tests.test_misuse import each_tool
@@ -193,6 +193,6 @@ def test_float64_steps_leave_an_mps_device_first(monkeypatch):
             assert self.place == "cpu"
             return super().double()
 
-    monkeypatch.setattr(running, "device_of", lambda model: torch.device(model.place))
+    monkeypatch.setattr(precision, "device_of", lambda model: torch.device(model.place))
     model = OnMps(1, 1)
-    assert running.in_float64(model).weight.dtype == torch.float64 and model.place == "mps"
+    assert precision.in_float64(model).weight.dtype == torch.float64 and model.place == "mps"

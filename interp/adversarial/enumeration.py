@@ -14,11 +14,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.adversarial.answer_keys import AnswerKey
-from interp.circuits.exactness import agree
 from interp.circuits.folded import Folded
 from interp.circuits.step import run_steps, sibling_step
-from interp.limits import LOGIT_ELEMENTS, chunk_rows
-from interp.models.running import (
+from interp.legacy.exactness import agree
+from interp.legacy.running import (
     device_of,
     flushing_denormals,
     require_numbers,
@@ -26,7 +25,8 @@ from interp.models.running import (
     run_cached,
     widened,
 )
-from interp.models.scoring import answer_margin
+from interp.legacy.scoring import answer_margin
+from interp.limits import LOGIT_ELEMENTS, chunk_rows
 from interp.models.transformer.versions import Model
 from interp.tasks.base import Answers, Task
 

@@ -15,9 +15,9 @@ from interp.circuits.paths import count_paths
 from interp.circuits.trace import nodes_of
 from interp.errors import InputError
 from interp.graphs.depth import logit_by_layer
+from interp.legacy.records import task_for
+from interp.legacy.scoring import answer_margin, run_task
 from interp.models.pair.model import PairModel
-from interp.models.records import task_for
-from interp.models.scoring import answer_margin, run_task
 from interp.models.transformer.versions import Model
 from interp.results import Labelled
 from interp.tasks.base import Task

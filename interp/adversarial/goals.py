@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.circuits.readout import check_position
 from interp.errors import InputError, unknown
-from interp.models.scoring import rows_of_logits, run_task
+from interp.legacy.scoring import rows_of_logits, run_task
 from interp.models.transformer.versions import Model
 from interp.results import find_label
 from interp.tasks.base import Task

@@ -12,11 +12,13 @@ from torch import Tensor
 from interp.adversarial.search import find_adversarial
 from interp.adversarial.verification import verify_if_possible
 from interp.errors import CheckpointError, UnsupportedError, require_count
+from interp.legacy.evaluation import task_inputs
+from interp.legacy.hooks import hooked_sites
+from interp.legacy.records import record_of, task_for
+from interp.legacy.running import device_of
 from interp.models.checkpoints import describe, describe_whole, rebuild
-from interp.models.evaluation import evaluate, task_inputs
-from interp.models.hooks import hooked_sites
-from interp.models.records import record_of, task_for
-from interp.models.running import device_of
+from interp.models.evaluation import evaluate
+from interp.models.family import family_of
 from interp.models.transformer.versions import Model
 from interp.results import Result
 from interp.tasks.base import Task
@@ -79,7 +81,7 @@ def harden(
     if sites := hooked_sites(model):
         raise UnsupportedError(f"The copy to be trained would lack the hooks at {sites[0]}.")
     try:
-        describe_whole(model)
+        describe_whole(family_of(model))
     except CheckpointError as error:
         raise UnsupportedError(f"This model cannot be copied for training: {error}") from error
     hard, rows = (

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from interp.adversarial.answer_keys import AnswerKey
 from interp.adversarial.enumeration import Enumerator, LooksAhead, Tally
-from interp.circuits.exactness import agree
 from interp.errors import InputError
 from interp.files import PathLike, require_writable, write_atomically
 from interp.fingerprints import code_of, digest, settings_of
+from interp.legacy.exactness import agree
+from interp.legacy.hooks import hooked_sites, users_hooks
+from interp.legacy.inputs import as_tokens
+from interp.legacy.running import rows_per_chunk, run_cached
 from interp.limits import LOGIT_ELEMENTS
-from interp.models.hooks import hooked_sites, users_hooks
-from interp.models.inputs import as_tokens
-from interp.models.running import rows_per_chunk, run_cached
 from interp.models.transformer.config_fields import IRRELEVANT, fields_of
 from interp.models.transformer.masks import masks_of
 from interp.models.transformer.versions import Model

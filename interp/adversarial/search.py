@@ -12,10 +12,10 @@ from interp.adversarial.failures import Failure, Failures, judge_each, without_t
 from interp.adversarial.goals import Calls, Goal, make_goal
 from interp.adversarial.guidance import overloading
 from interp.errors import InputError, TooLargeError, require_count
-from interp.models.batching import RUNS_PER_INPUT, require_rows_alike
-from interp.models.evaluation import task_inputs
-from interp.models.hooks import hooked_sites
-from interp.models.records import task_for
+from interp.legacy.batching import RUNS_PER_INPUT, require_rows_alike
+from interp.legacy.evaluation import task_inputs
+from interp.legacy.hooks import hooked_sites
+from interp.legacy.records import task_for
 from interp.models.transformer.versions import Model, is_causal
 from interp.tasks.base import Task
 

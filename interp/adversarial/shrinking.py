@@ -8,8 +8,8 @@ from torch import Tensor
 from interp.adversarial.failures import Failure, judge_each, without_tail
 from interp.adversarial.goals import Goal
 from interp.errors import InputError
-from interp.models.evaluation import task_inputs
-from interp.models.records import task_for
+from interp.legacy.evaluation import task_inputs
+from interp.legacy.records import task_for
 from interp.models.transformer.versions import Model
 from interp.tasks.base import Task
 

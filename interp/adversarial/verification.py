@@ -16,15 +16,15 @@ from interp.adversarial.failures import Failure, Failures, judge_each
 from interp.adversarial.goals import Goal
 from interp.adversarial.progress import Progress, SavedProgress, Shard
 from interp.adversarial.proofs import Verification
-from interp.circuits.exactness import agree, largest
 from interp.circuits.folded import fold
 from interp.circuits.trust import fast_view
 from interp.errors import InputError, TooLargeError, UnsupportedError, require_count
 from interp.files import PathLike
-from interp.models.batching import require_rows_alike
-from interp.models.inputs import as_tokens
-from interp.models.records import task_for
-from interp.models.running import in_float64, run_cached, tolerance
+from interp.legacy.batching import require_rows_alike
+from interp.legacy.exactness import agree, largest
+from interp.legacy.inputs import as_tokens
+from interp.legacy.records import task_for
+from interp.legacy.running import in_float64, run_cached, tolerance
 from interp.models.transformer.masks import masks_of
 from interp.models.transformer.versions import Model, is_causal
 from interp.tasks.base import Task

@@ -1,1 +1,1 @@
-"""How a model answers: circuits, attribution and interventions."""
+"""What a Transformer's weights and one run show: OV and QK circuits, attribution and attention."""

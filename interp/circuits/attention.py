@@ -10,7 +10,6 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.circuits.exactness import largest_score, require_agreement, require_sum
 from interp.circuits.folded import Folded, Layer
 from interp.circuits.paths import (
     Node,
@@ -24,13 +23,14 @@ from interp.circuits.paths import (
 from interp.circuits.pieces import SCORING, THROUGH_HEADS, checked_fold, repeat_shared
 from interp.circuits.trace import Trace, nodes_of
 from interp.circuits.trust import runner
+from interp.legacy.exactness import largest_score, require_agreement, require_sum
+from interp.legacy.hooks import editing, hooked_sites, recorders
+from interp.legacy.inputs import as_batch
+from interp.legacy.records import on_task
+from interp.legacy.running import rows_per_chunk, run_cached
+from interp.legacy.vocabulary import Vocabulary
 from interp.limits import chunk_rows, require_memory
-from interp.models.hooks import editing, hooked_sites, recorders
-from interp.models.inputs import as_batch
-from interp.models.records import on_task
-from interp.models.running import rows_per_chunk, run_cached
 from interp.models.transformer.versions import Model, is_bridge
-from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled
 from interp.tasks.base import Task
 

@@ -10,7 +10,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.circuits.exactness import require_sum
 from interp.circuits.folded import Folded
 from interp.circuits.paths import MAX_PATHS, Path, label_of, list_paths
 from interp.circuits.pieces import THROUGH_HEADS, checked_fold
@@ -19,16 +18,18 @@ from interp.circuits.readout import Part, Request, make_request
 from interp.circuits.trace import Trace, nodes_of
 from interp.circuits.trust import runner
 from interp.errors import InputError, TooLargeError, require_count
+from interp.legacy.exactness import require_sum
+from interp.legacy.inputs import as_batch
+from interp.legacy.records import on_task
+from interp.legacy.running import flushing_denormals, rows_per_chunk, run_cached
+from interp.legacy.vocabulary import Vocabulary
 from interp.limits import chunk_rows, require_memory
-from interp.models.inputs import as_batch
-from interp.models.records import on_task
-from interp.models.running import flushing_denormals, rows_per_chunk, run_cached
 from interp.models.transformer.config_fields import Piece
 from interp.models.transformer.versions import Model, is_causal
-from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled
-from interp.tasks.base import Task, is_number
+from interp.tasks.base import Task
 from interp.tasks.batch import Batch
+from interp.tasks.inputs import is_number
 
 Terms = Float[Tensor, "term batch pos column"]
 

@@ -18,11 +18,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.errors import UnsupportedError
-from interp.models.records import require_model
+from interp.legacy.records import require_model
 from interp.models.transformer import modules
 from interp.models.transformer.config_fields import Feature, Piece, uncomputed_features
 from interp.models.transformer.masks import Mask, hidden_keys, masks_of
-from interp.models.transformer.modules import ACTIVATIONS, Norm, Rotary, normalise
+from interp.models.transformer.modules import ACTIVATIONS
+from interp.models.transformer.norms import Norm, normalise
+from interp.models.transformer.rotary import Rotary
 from interp.models.transformer.versions import Model, is_bridge, is_causal, is_transformer
 
 PROBE_LENGTH = 8

@@ -15,11 +15,11 @@ from interp.circuits.paths import Path, count_paths, heads_of, label_of, list_pa
 from interp.circuits.pieces import THROUGH_HEADS, checked_fold
 from interp.circuits.scales import Scales, measure_scales, scale_inputs
 from interp.errors import TooLargeError, UnsupportedError
+from interp.legacy.records import on_task
+from interp.legacy.vocabulary import Vocabulary
 from interp.limits import require_memory
-from interp.models.records import on_task
 from interp.models.transformer.config_fields import Piece
 from interp.models.transformer.versions import Model
-from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled, Result
 from interp.tasks.base import Task
 

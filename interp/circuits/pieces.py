@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from interp.circuits.exactness import agree, largest_score
 from interp.circuits.folded import PROBE_LENGTH, Folded, Layer, fold
 from interp.errors import UnsupportedError
-from interp.models.hooks import editing, hooked_sites, recorders, without_hooks
-from interp.models.running import probe_tokens, run_cached
+from interp.legacy.exactness import agree, largest_score
+from interp.legacy.hooks import editing, hooked_sites, recorders, without_hooks
+from interp.legacy.running import probe_tokens, run_cached
 from interp.models.transformer.config_fields import Piece
 from interp.models.transformer.versions import Model
 

@@ -16,10 +16,10 @@ from interp.circuits.paths import Node, Path, heads_of, parse_head, parse_path, 
 from interp.circuits.pieces import SCORING, THROUGH_HEADS, checked_fold
 from interp.circuits.scales import Scales, measure_scales, scale_inputs
 from interp.errors import UnsupportedError, unknown
-from interp.models.records import on_task
+from interp.legacy.records import on_task
+from interp.legacy.vocabulary import Vocabulary
 from interp.models.transformer.config_fields import Piece
 from interp.models.transformer.versions import Model
-from interp.models.vocabulary import Vocabulary
 from interp.results import Labelled, Result
 from interp.tasks.base import Task
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from interp.errors import InputError
+from interp.legacy.vocabulary import Vocabulary
 from interp.models.transformer.versions import Model
-from interp.models.vocabulary import Vocabulary
-from interp.tasks.base import Task, is_number
+from interp.tasks.base import Task
 from interp.tasks.batch import Batch, Rows
+from interp.tasks.inputs import is_number
 
 
 @dataclass(frozen=True)

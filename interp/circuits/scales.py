@@ -12,9 +12,9 @@ from torch import Tensor
 from interp.circuits.folded import COPY_BELOW, Folded, fold
 from interp.circuits.trace import read_scales, scale_hooks
 from interp.circuits.trust import runner
-from interp.models.inputs import as_batch
-from interp.models.records import on_task, record_of
-from interp.models.running import rows_per_chunk
+from interp.legacy.inputs import as_batch
+from interp.legacy.records import on_task, record_of
+from interp.legacy.running import rows_per_chunk
 from interp.models.transformer.versions import Model
 from interp.results import Labelled
 from interp.tasks.base import Task

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.circuits.folded import Folded, Layer
-from interp.models.transformer.modules import Norm, normalise
+from interp.models.transformer.norms import Norm, normalise
 
 QKV = ("attn.hook_q", "attn.hook_k", "attn.hook_v")
 BEFORE_MIXING = ("hook_resid_pre", *QKV)

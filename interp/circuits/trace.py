@@ -13,11 +13,11 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.exactness import relative_error, require_agreement
 from interp.circuits.folded import Folded
 from interp.circuits.paths import HOOK, MLP, Node, Path, heads_of
 from interp.circuits.trust import Runner
-from interp.models.hooks import has_users_hook, hooked_sites
+from interp.legacy.exactness import relative_error, require_agreement
+from interp.legacy.hooks import has_users_hook, hooked_sites
 from interp.models.transformer.versions import Model
 
 Direction = Float[Tensor, "d_model column"]

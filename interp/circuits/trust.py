@@ -10,14 +10,14 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from interp.circuits.exactness import agree
 from interp.circuits.folded import Folded, fold
 from interp.circuits.pieces import find_obstacle
 from interp.circuits.step import run_steps
 from interp.errors import UnsupportedError
-from interp.models.batching import require_rows_alike
-from interp.models.hooks import has_own_modules, hooked_sites
-from interp.models.running import flushing_denormals, require_numbers, rows_per_chunk, run_cached
+from interp.legacy.batching import require_rows_alike
+from interp.legacy.exactness import agree
+from interp.legacy.hooks import has_own_modules, hooked_sites
+from interp.legacy.running import flushing_denormals, require_numbers, rows_per_chunk, run_cached
 from interp.models.transformer.config_fields import FAMILIES, Piece
 from interp.models.transformer.versions import Model, hugging_face_config, is_bridge
 from interp.tasks.batch import Batch

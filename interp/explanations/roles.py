@@ -15,11 +15,11 @@ from interp.circuits.folded import Folded, fold
 from interp.circuits.paths import Node, heads_of
 from interp.circuits.readout import Readout
 from interp.errors import UnsupportedError
-from interp.models.hooks import overwrite
-from interp.models.inputs import as_tokens
-from interp.models.records import task_for
-from interp.models.running import at_answers, inspecting, rows_per_chunk
-from interp.models.scoring import answer_margin
+from interp.legacy.hooks import overwrite
+from interp.legacy.inputs import as_tokens
+from interp.legacy.records import task_for
+from interp.legacy.running import at_answers, inspecting, rows_per_chunk
+from interp.legacy.scoring import answer_margin
 from interp.models.transformer.versions import Model
 from interp.patching.replacements import mean_activations
 from interp.patching.rerun import Rerun, view_for

@@ -11,13 +11,13 @@ import pandas as pd
 import torch
 
 from interp.errors import UnsupportedError
-from interp.models.evaluation import with_interval
-from interp.models.hooks import editing, overwrite
-from interp.models.inputs import as_tokens
+from interp.legacy.evaluation import with_interval
+from interp.legacy.hooks import editing, overwrite
+from interp.legacy.inputs import as_tokens
+from interp.legacy.records import require_model
+from interp.legacy.running import rows_per_chunk
+from interp.legacy.scoring import score
 from interp.models.pair.start import find_slots
-from interp.models.records import require_model
-from interp.models.running import rows_per_chunk
-from interp.models.scoring import score
 from interp.models.transformer.versions import Model
 from interp.results import Curves
 from interp.tasks.search.oracle import FAR, distance_matrix

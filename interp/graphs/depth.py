@@ -9,15 +9,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.circuits.exactness import require_sum
 from interp.errors import UnsupportedError
 from interp.graphs.routes import pose
+from interp.legacy.exactness import require_sum
+from interp.legacy.hooks import editing
+from interp.legacy.records import require_model
+from interp.legacy.running import inspecting, run_cached
 from interp.limits import require_memory
-from interp.models.hooks import editing
 from interp.models.pair.layers import EPS, PairLayer
 from interp.models.pair.model import PairModel
-from interp.models.records import require_model
-from interp.models.running import inspecting, run_cached
 from interp.models.transformer.versions import Model
 from interp.results import Labelled, find_label
 from interp.tasks.search.layout import size_of

@@ -13,15 +13,15 @@ from interp.errors import UnsupportedError
 from interp.graphs.depth import state_hooks
 from interp.graphs.probes import search_task_for
 from interp.graphs.routes import vertex_logits
-from interp.models.evaluation import spread_lookaheads, with_interval
-from interp.models.hooks import editing
-from interp.models.inputs import as_tokens
+from interp.legacy.evaluation import spread_lookaheads, with_interval
+from interp.legacy.hooks import editing
+from interp.legacy.inputs import as_tokens
+from interp.legacy.running import at_answers, inspecting, rows_per_chunk, run_cached
+from interp.legacy.scoring import answer_margin, score
 from interp.models.loading import load_model
 from interp.models.pair.hand_set import GOAL, REACHED_BY, HandSetDepthLaw
 from interp.models.pair.model import PairModel, by_name
 from interp.models.pair.start import find_slots
-from interp.models.running import at_answers, inspecting, rows_per_chunk, run_cached
-from interp.models.scoring import answer_margin, score
 from interp.models.transformer.versions import Model
 from interp.results import Curves, Labelled
 from interp.tasks.base import Task

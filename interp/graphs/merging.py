@@ -10,10 +10,10 @@ from torch import Tensor
 
 from interp.errors import UnsupportedError, require_count
 from interp.graphs.probes import collect, search_task_for
-from interp.models.hooks import editing, overwrite
-from interp.models.inputs import as_tokens
-from interp.models.running import rows_per_chunk, run_cached
-from interp.models.scoring import score
+from interp.legacy.hooks import editing, overwrite
+from interp.legacy.inputs import as_tokens
+from interp.legacy.running import rows_per_chunk, run_cached
+from interp.legacy.scoring import score
 from interp.models.transformer.versions import Model, is_transformer
 from interp.results import Labelled, Result
 from interp.tasks.base import Task

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from interp.errors import InputError, require_count, unknown
 from interp.graphs.depth import state_hooks
-from interp.models.inputs import as_tokens
+from interp.legacy.inputs import as_tokens
+from interp.legacy.records import task_for
+from interp.legacy.running import rows_per_chunk, run_cached
 from interp.models.pair.model import PairModel
 from interp.models.pair.start import find_slots
-from interp.models.records import task_for
-from interp.models.running import rows_per_chunk, run_cached
 from interp.models.transformer.versions import Model
 from interp.results import Curves
 from interp.tasks.base import Task

@@ -10,10 +10,10 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.models.inputs import as_tokens
+from interp.legacy.inputs import as_tokens
+from interp.legacy.records import record_of, require_model
+from interp.legacy.running import run_cached
 from interp.models.pair.model import PairModel
-from interp.models.records import record_of, require_model
-from interp.models.running import run_cached
 from interp.models.transformer.versions import Model
 from interp.results import Labelled, Result
 from interp.tasks.search.layout import size_of
@@ -62,17 +62,6 @@ def ask(model: Model, question: Question | str | nx.Graph) -> Step:
     probability, best = logits.values.cpu().double().softmax(0).max(0)
     vertex = logits.axes["vertex"][int(best)]
     return Step(vertex, float(probability), vertex in Question.of(question).answers)
-
-
-def predict(model: Model, question: Question | str | nx.Graph) -> Hashable:
-    """The next vertex, under the question's own name.
-
-    >>> import interp
-    >>> roads = [("home", "mall"), ("home", "park"), ("park", "lake")]
-    >>> predict(interp.load_model("propagator"), Question(roads, "home", "lake"))
-    'park'
-    """
-    return ask(model, question).vertex
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -10,14 +10,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.circuits.exactness import require_agreement
 from interp.errors import UnsupportedError, require_count
 from interp.graphs.depth import PairRun
 from interp.graphs.walk_algebra import after_closing, heaviest_walks
+from interp.legacy.exactness import require_agreement
+from interp.legacy.hooks import hooked_sites
+from interp.legacy.running import in_float64, inspecting
 from interp.limits import chunk_rows
-from interp.models.hooks import hooked_sites
 from interp.models.pair.layers import PropagatorLayer, sum_walks
-from interp.models.running import in_float64, inspecting
 from interp.models.transformer.versions import Model
 from interp.results import Labelled, Result, find_label
 from interp.tasks.search.question import Question

@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.circuits.exactness import require_sum
 from interp.errors import UnsupportedError
 from interp.graphs.depth import PairRun, state_hooks, through_norm
+from interp.legacy.exactness import require_sum
+from interp.legacy.running import inspecting
 from interp.models.pair.layers import TriangleLayer, mix
-from interp.models.running import inspecting
 from interp.models.transformer.versions import Model
 from interp.results import Labelled, Result, find_label
 from interp.tasks.search.question import Question

@@ -9,40 +9,38 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import UnsupportedError
-from interp.models.hooks import hooked_sites
-from interp.models.running import device_of, rows_per_chunk, run_cached, tolerance
-from interp.models.transformer.versions import Model, is_transformer
+from interp.models.family import Family
+from interp.models.precision import largest, tolerance
 
 RUNS_PER_INPUT = 4
 """What the test costs, on a model that has hooks."""
 
 
-def depends_on_batch(model: Model, toks: Int[Tensor, "batch pos"]) -> bool:
-    """Whether these inputs get other logits in other company."""
-    if not hooked_sites(model):
+def depends_on_batch(family: Family, toks: Int[Tensor, "batch pos"]) -> bool:
+    """Whether one chunk of these inputs gets other logits in other company."""
+    if not family.hooks.users_places:
         return False
-    toks = toks[: rows_per_chunk(model, toks)].to(device_of(model))
-    alone = run_cached(model, toks, ())[0].nan_to_num(neginf=0)
+    toks = toks[: family.rows_per_chunk(toks)].to(family.device)
 
-    def differs(logits: Tensor) -> bool:
-        gap = (logits.nan_to_num(neginf=0) - alone).abs().max()
-        return bool(gap > max(tolerance(alone.dtype), 1e-4) * alone.abs().max())
+    def logits_of(some: Tensor) -> Tensor:
+        return family.run(some).logits.nan_to_num(neginf=0)
 
-    is_random = differs(run_cached(model, toks, ())[0])
-    # A pair model's tokens have a layout, so its inputs get only each other for company.
-    strangers = toks.roll(1, 1) if is_transformer(model) else toks
+    alone = logits_of(toks)
+    allowed = max(tolerance(alone.dtype), 1e-4) * largest(alone)
+    is_random = largest(logits_of(toks) - alone) > allowed
     try:
-        among_others = run_cached(model, torch.cat([strangers, toks.flip(0)]), ())[0]
+        mixed = logits_of(torch.cat([family.strangers(toks), toks.flip(0)]))
     except (RuntimeError, IndexError):  # A hook holds a tensor of the batch's size.
         return True
-    return differs(among_others[len(toks) :].flip(0)) and not is_random
+    among_others = mixed[len(toks) :].flip(0)
+    return not is_random and largest(among_others - alone) > allowed
 
 
-def require_rows_alike(model: Model, toks: Int[Tensor, "batch pos"]) -> None:
+def require_rows_alike(family: Family, toks: Int[Tensor, "batch pos"]) -> None:
     """For a tool that is about to split a batch, or to make batches of its own."""
-    if depends_on_batch(model, toks):
+    if depends_on_batch(family, toks):
         raise UnsupportedError(
-            f"The hooks at {', '.join(hooked_sites(model)[:4])} depend on which inputs are run "
+            f"The hooks at {family.hooks.in_words} depend on which inputs are run "
             "together, and this call cannot run them all as one batch. Write hooks that treat "
             "every row alike, such as z[:, :, 2] = 0, or pass a few inputs of one length."
         )

@@ -2,9 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -13,36 +11,58 @@ from torch import Tensor
 
 from interp.errors import CheckpointError, InputError
 from interp.files import PathLike, write_atomically
-from interp.models.hooks import has_own_modules, hooked_sites
-from interp.models.pair.model import PairConfig, PairModel
-from interp.models.records import Record, record_of, require_model
-from interp.models.running import same_predictions
-from interp.models.transformer.architecture import Architecture, require_weights
-from interp.models.transformer.building import build_transformer, weight_shapes
-from interp.models.transformer.exporting import export_transformer
-from interp.models.transformer.masks import Mask, attach_masks, masks_of
-from interp.models.transformer.versions import Model
+from interp.models.family import FAMILIES, Family, Header, Model, TaskChoice, Weights, family_of
+from interp.models.records import record_of, update_record
 from interp.tasks import get_task
 
 FORMAT_VERSION = 1
 
-Header = dict[str, Any]
-Weights = dict[str, Tensor]
+
+def save_model(model: Model, path: PathLike, *, task: TaskChoice = None) -> Path:
+    """Write a model to a file, with its task and its training record.
+
+    A model that would not come back the same is refused, and the write is atomic.
+
+    >>> import interp, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     file = save_model(interp.load_model("first-unique"), f"{folder}/mine.safetensors")
+    ...     interp.record_of(interp.load_model(file)).task.name
+    'first-unique'
+
+    Args:
+        model: Any model without hooks.
+        path: Where to write. It ends in `.safetensors`.
+        task: The task to record, if it is a built-in one. Default: the model's own.
+
+    Returns:
+        The file, which `load_model` reads.
+    """
+    family = family_of(model, task)
+    if Path(path).suffix.lower() != ".safetensors":
+        raise InputError(f"A checkpoint's name ends in .safetensors, got {str(path)!r}.")
+    if family.hooks.users_places:
+        raise CheckpointError(
+            f"A file cannot hold the hooks at {family.hooks.in_words}. Remove them with "
+            "model.reset_hooks(including_permanent=True), save, and attach them after loading."
+        )
+    try:
+        header, weights = describe_whole(family)
+    except (CheckpointError, InputError) as error:
+        raise CheckpointError(f"This model cannot be saved: {error}") from error
+    if task is not None:
+        header["task"] = family.require_task().settings()
+    return write_tensors(path, header, weights)
 
 
 def describe(model: Model) -> tuple[Header, Weights]:
-    """Everything that a checkpoint holds."""
+    """Everything that a checkpoint holds: the family's part, and the model's record."""
+    family = family_of(model)
     record = record_of(model)
-    if isinstance(model, PairModel):
-        settings, weights = asdict(model.cfg), dict(model.named_parameters())
-    else:
-        architecture, weights = export_transformer(model)
-        settings = architecture.settings()
+    own_part, weights = family.describe()
     header = {
-        "kind": "pair" if isinstance(model, PairModel) else "transformer",
-        "architecture": settings,
-        "masks": [asdict(mask) for mask in masks_of(model)],
-        "task": record.task and record.task.settings(),
+        "kind": family.checkpoint_kind,
+        **own_part,
+        "task": record.task.settings() if record.task else None,
         "training": dict(record.training),
     }
     if record.assumed:
@@ -50,51 +70,40 @@ def describe(model: Model) -> tuple[Header, Weights]:
     return header, {name: weight.detach().cpu() for name, weight in weights.items()}
 
 
-def rebuild(header: Header, weights: Mapping[str, Tensor]) -> Model:
-    """The model that `describe` described. Shapes are checked before anything is allocated."""
-    model: Model
-    if header["kind"] == "pair":
-        config = PairConfig(**header["architecture"])
-        with torch.device("meta"):
-            shapes = {name: tuple(w.shape) for name, w in PairModel(config).named_parameters()}
-        require_weights(weights, shapes)
-        model = PairModel(config, torch.Generator()).eval()
-        for name, weight in model.named_parameters():
-            weight.data = weights[name].to(weights["w"].dtype, copy=True)
-    elif header["kind"] == "transformer":
-        architecture = Architecture(**header["architecture"])
-        require_weights(weights, weight_shapes(architecture))
-        model = build_transformer(architecture, weights)
-        attach_masks(model, [Mask(**mask) for mask in header.get("masks", ())])
-    else:
+def rebuild(header: Header, weights: Weights) -> Model:
+    """The model that `describe` described."""
+    by_kind = {family.checkpoint_kind: family for family in FAMILIES if family.checkpoint_kind}
+    if header["kind"] not in by_kind:
         raise CheckpointError(f"it holds an unknown kind of model, {header['kind']!r}")
-    task = get_task(**header["task"]) if header.get("task") else None
-    model.interp_record = Record(
-        task, dict(header.get("training", {})), dict(header.get("assumed", {}))
+    model = by_kind[header["kind"]].rebuild(header, weights)
+    update_record(
+        model,
+        task=get_task(**header["task"]) if header.get("task") else None,
+        training=dict(header.get("training", {})),
+        assumed=dict(header.get("assumed", {})),
     )
     return model
 
 
-def describe_whole(model: Model) -> tuple[Header, Weights]:
+def describe_whole(family: Family) -> tuple[Header, Weights]:
     """As `describe`, but refuses a model that `rebuild` would not make the same."""
-    if has_own_modules(model):
+    header, weights = describe(family.model)
+    rebuilt = family_of(rebuild(header, weights))
+    if family.hooks.users_classes() != rebuilt.hooks.users_classes():
         raise CheckpointError("it has modules of your own, whose code a file cannot hold.")
-    header, weights = describe(model)
-    copy = rebuild(header, weights)
-    if not isinstance(model, PairModel) and not same_predictions(model, copy):
-        raise CheckpointError(
-            "it has a feature that the format does not record: a copy gives other probabilities."
-        )
+    family.require_same(rebuilt)
     return header, weights
 
 
 def write_tensors(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> Path:
-    packed = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    """Write a file of this format, atomically."""
+    packed = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
     metadata = {"interp": json.dumps({"format": FORMAT_VERSION} | header)}
     return write_atomically(path, safetensors.torch.save(packed, metadata))
 
 
 def read_tensors(path: Path) -> tuple[Header, Weights]:
+    """What `write_tensors` wrote, in this release or an earlier one."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get("interp")
@@ -110,23 +119,3 @@ def read_tensors(path: Path) -> tuple[Header, Weights]:
             "this release reads; upgrade interp"
         )
     return header, tensors
-
-
-def save_model(model: Model, path: PathLike) -> Path:
-    """Write a model with its masks, task and training record, atomically.
-
-    A model that would not come back the same is refused.
-    """
-    require_model(model)
-    if Path(path).suffix.lower() != ".safetensors":
-        raise InputError(f"A checkpoint's name ends in .safetensors, got {str(path)!r}.")
-    if sites := hooked_sites(model):
-        raise CheckpointError(
-            f"A file cannot hold the hooks at {', '.join(sites[:3])}. Remove them with "
-            "model.reset_hooks(including_permanent=True), save, and attach them after loading."
-        )
-    try:
-        header, weights = describe_whole(model)
-    except (CheckpointError, InputError) as error:
-        raise CheckpointError(f"This model cannot be saved: {error}") from error
-    return write_tensors(path, header, weights)

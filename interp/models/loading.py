@@ -1,6 +1,7 @@
 """`load_model`: from a shipped name or a file to a model that is ready for analysis."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,35 +9,83 @@ import torch
 
 from interp.errors import CheckpointError, InputError, InterpError, TooLargeError, unknown
 from interp.files import PathLike
-from interp.models.checkpoints import Header, Weights, read_tensors, rebuild
-from interp.models.pair.importer import read_paper_export
-from interp.models.records import record_of, task_for
-from interp.models.running import same_predictions
+from interp.models.checkpoints import read_tensors, rebuild
+from interp.models.family import FAMILIES, Family, Header, Model, TaskChoice, Weights, family_of
+from interp.models.records import record_of, update_record
 from interp.models.scoring import score
-from interp.models.transformer.architecture import Architecture
-from interp.models.transformer.building import can_fold, fold_and_centre
-from interp.models.transformer.state_dicts import (
-    STATES_DEFAULTS,
-    Config,
-    read_config,
-    read_state_dict,
-)
-from interp.models.transformer.versions import Model
-from interp.tasks.base import Task
 
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = next(p for p in (_PACKAGE / "checkpoints", _PACKAGE.parent / "checkpoints") if p.exists())
 """Inside the package in a wheel, and beside it in a clone."""
-
-MAX_FILE_BYTES = {".safetensors": 4e9, ".pt": 4e9, ".pth": 4e9, ".json": 1e8}
+MAX_FILE_BYTES = 4e9
+MAX_JSON_BYTES = 1e8
 RUN_IDENTITY = ("recipe", "settings", "hooks", "seed")
+"""The entries of a training record that all the snapshots of one run share."""
 LEAST_ACCURACY = 0.95
-"""What a state dict with no config must score on its task, for the defaults to be believed."""
+"""What a file with no config must score on its task, for the defaults to be believed."""
+STATES_DEFAULTS = (
+    "A config or a keyword states that the fields it does not name are TransformerLens's defaults, "
+    "so config={} states the defaults"
+)
 
 
 def shipped_models() -> list[str]:
-    """The names that `load_model` knows."""
+    """List the trained models that come with the package.
+
+    >>> "first-unique" in shipped_models()
+    True
+
+    Returns:
+        The names that `load_model` knows.
+    """
     return sorted(path.stem for path in SHIPPED.glob("*.safetensors"))
+
+
+def load_model(
+    source: PathLike,
+    *,
+    task: TaskChoice = None,
+    config: object = None,
+    device: str | torch.device = "cpu",
+    fold: bool = True,
+    **fields: Any,
+) -> Model:
+    """Load a shipped model, a checkpoint, a TransformerLens state dict or a paper's export.
+
+    >>> load_model("first-unique").cfg.n_heads
+    3
+
+    Args:
+        source: A shipped model's name, or a `.safetensors`, `.pt`, `.pth` or `.json` file.
+        task: Recorded on the model, for files that name none.
+        config: For a state dict, its TransformerLens config, or a dict or JSON file of its
+            fields. This, or any of `fields`, states that the fields left unnamed are
+            TransformerLens's defaults, so `config={}` states them all. With neither, the file is
+            refused unless it scores at least 95% on `task`.
+        device: Where the model is put.
+        fold: Whether norms are folded into the weights, and those centred, where that is exact.
+        **fields: Fields of the config, such as `attention_dir="bidirectional"`.
+
+    Returns:
+        The model, in evaluation mode.
+    """
+    path = _find(str(source))
+    header, weights = _read(path, config, fields)
+    with blaming(path):
+        model = rebuild(header, weights)
+        family = family_of(model)
+    if task is not None:
+        family = family_of(model, task)
+        update_record(model, task=family.task)
+    if "assumed" in header and path.suffix.lower() != ".safetensors":
+        _require_defaults_to_fit(path, family)
+    if fold:
+        folded = family.folded(header, weights)
+        update_record(folded, **vars(record_of(model)))
+        model = folded
+    if str(device) != "cpu":
+        model = model.to(choose_device(device))
+    return model
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -49,45 +98,9 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     return chosen
 
 
-def load_model(
-    source: PathLike,
-    *,
-    task: Task | str | None = None,
-    config: Any = None,
-    device: str | torch.device = "cpu",
-    fold: bool = True,
-    **fields: Any,
-) -> Model:
-    """Load a shipped model, a checkpoint, a HookedTransformer state dict or a paper's export.
-
-    >>> load_model("first-unique").cfg.n_heads
-    3
-
-    Args:
-        source: A shipped model's name, or a `.safetensors`, `.pt`, `.pth` or `.json` file.
-        task: Recorded on the model, for files that name none.
-        config: For a state dict, its `HookedTransformerConfig`, or a dict or JSON file of its
-            fields. This, or any of `fields`, states that the fields left unnamed are
-            TransformerLens's defaults, so `config={}` states them all. With neither, the file is
-            refused unless it scores at least 95% on `task`.
-        device: Where the model is put.
-        fold: Whether a Transformer comes back with its norms folded and its weights centred.
-        **fields: Fields of the config, such as `attention_dir="bidirectional"`.
-    """
-    path = _find(str(source))
-    is_state_dict = path.suffix.lower() in (".pt", ".pth")
-    is_stated = config is not None or bool(fields)
-    if is_stated and not is_state_dict:
-        names = ", ".join(fields) or "config"
-        raise InputError(f"{path} records its architecture, so {names} cannot be set.")
-    header, weights, model = _read(path, read_config(config, fields) if is_stated else None)
-    if task is not None:
-        model.interp_record = replace(record_of(model), task=task_for(model, task))
-    if is_state_dict and not is_stated:
-        _require_defaults_to_fit(path, model)
-    if fold and header["kind"] == "transformer":
-        model = _folded(model, header, weights)
-    return model if str(device) == "cpu" else model.to(choose_device(device))
+def _readers() -> dict[str, type[Family]]:
+    """The family that reads each kind of file, other than a checkpoint."""
+    return {suffix: family for family in FAMILIES for suffix in family.suffixes}
 
 
 def _find(name: str) -> Path:
@@ -97,22 +110,32 @@ def _find(name: str) -> Path:
         if suffix or len(path.parts) > 1:
             raise CheckpointError(f"There is no file {path}.")
         raise unknown("model", name, shipped_models())
-    if suffix not in MAX_FILE_BYTES:
-        raise CheckpointError(f"Cannot load {path}: expected one of {', '.join(MAX_FILE_BYTES)}.")
-    if path.stat().st_size > MAX_FILE_BYTES[suffix]:
-        raise TooLargeError(f"{path} is past the limit of {MAX_FILE_BYTES[suffix] / 1e6:,.0f} MB.")
+    known = [".safetensors", *_readers()]
+    if suffix not in known:
+        raise CheckpointError(f"Cannot load {path}: expected one of {', '.join(known)}.")
+    limit = MAX_JSON_BYTES if suffix == ".json" else MAX_FILE_BYTES
+    if path.stat().st_size > limit:
+        raise TooLargeError(f"{path} is past the limit of {limit / 1e6:,.0f} MB.")
     return path
 
 
-def _read(path: Path, stated: Config | None) -> tuple[Header, Weights, Model]:
+def _read(path: Path, config: object, fields: Mapping[str, Any]) -> tuple[Header, Weights]:
+    reader = _readers().get(path.suffix.lower())
+    stated = None
+    if config is not None or fields:
+        stated = reader.read_config(config, fields) if reader else None
+        if stated is None:
+            names = ", ".join(fields) or "config"
+            raise InputError(f"{path} records its architecture, so {names} cannot be set.")
+    with blaming(path):
+        return reader.read_file(path, stated) if reader else read_tensors(path)
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong inside a block into an error that names the file."""
     try:
-        if path.suffix.lower() == ".safetensors":
-            header, weights = read_tensors(path)
-        elif path.suffix.lower() == ".json":
-            header, weights = read_paper_export(path)
-        else:
-            header, weights = read_state_dict(path, stated)
-        return header, weights, rebuild(header, weights)
+        yield
     except InterpError as error:
         raise CheckpointError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
     except Exception as error:  # A damaged file can hold anything where a field should be.
@@ -120,49 +143,54 @@ def _read(path: Path, stated: Config | None) -> tuple[Header, Weights, Model]:
         raise CheckpointError(f"Cannot load {path}: it is damaged or foreign ({fault}).") from error
 
 
-def _require_defaults_to_fit(path: Path, model: Model) -> None:
+def _require_defaults_to_fit(path: Path, family: Family) -> None:
     """With no word from the user, only a high score on the task speaks for the defaults."""
-    record = record_of(model)
     evidence = ""
-    if record.task is not None:
-        right = score(model, record.task, record.task.sample(1000, seed=42).toks).right
-        if (accuracy := float(right.double().mean())) >= LEAST_ACCURACY:
+    if (task := family.task) is not None:
+        right = score(family, task, task.sample(1000, seed=42).toks).right
+        accuracy = float(right.double().mean())
+        if accuracy >= LEAST_ACCURACY:
             return
         evidence = (
-            f" With the defaults it scores {accuracy:.1%} on {record.task.name}, short of the "
+            f" With the defaults it scores {accuracy:.1%} on {task.name}, short of the "
             f"{LEAST_ACCURACY:.0%} that would speak for them."
         )
+    assumed = ", ".join(record_of(family.model).assumed)
     raise CheckpointError(
-        f"Cannot load {path}: a state dict does not record {', '.join(record.assumed)}.{evidence} "
+        f"Cannot load {path}: a state dict does not record {assumed}.{evidence} "
         "Pass its config as config= (--config on the command line), or the fields that differ as "
         f"keywords (--shape). {STATES_DEFAULTS}."
     )
 
 
-def _folded(model: Model, header: Header, weights: Weights) -> Model:
-    """A folded copy, or the model itself if folding would change its probabilities."""
-    if not can_fold(Architecture(**header["architecture"]), weights["embed.W_E"].dtype):
-        return model
-    fold_and_centre(folded := rebuild(header, weights))
-    folded.interp_record = record_of(model)
-    # TransformerLens 3.9 folds a square W_in along the wrong axis, so the result is checked.
-    return folded if same_predictions(model, folded) else model
-
-
 def load_snapshots(source: PathLike, **options: Any) -> dict[int, Model]:
-    """A training run's snapshots by step, from a shipped name or the run's folder."""
+    """Load a model as it was at several steps of its training.
+
+    >>> steps = list(load_snapshots("first-unique"))
+    >>> steps[0], steps[-1]
+    (0, 3000)
+
+    Args:
+        source: A shipped model's name, or the `run_dir` of a run.
+        **options: Passed to `load_model` for each snapshot, such as `task=`.
+
+    Returns:
+        The models by step.
+    """
     shipped = {path.name: path for path in (SHIPPED / "snapshots").glob("*")}
-    files = sorted(shipped.get(str(source), Path(source).expanduser()).glob("step-*.safetensors"))
+    folder = shipped.get(str(source), Path(source).expanduser())
+    files = sorted(folder.glob("step-*.safetensors"))
     if not files:
         raise CheckpointError(
             f"{source} holds no snapshots. Expected a training run's folder, or one of: "
             f"{', '.join(shipped)}."
         )
     models = [load_model(file, **options) for file in files]
-    runs = {str([record_of(model).training.get(x) for x in RUN_IDENTITY]) for model in models}
+    records = [record_of(model).training for model in models]
+    runs = {str([record.get(entry) for entry in RUN_IDENTITY]) for record in records}
     if len(runs) > 1:
         raise CheckpointError(
             f"{source} holds snapshots of {len(runs)} runs, with different recipes or seeds. "
             "Move each run's to a folder of its own."
         )
-    return {record_of(model).training["step"]: model for model in models}
+    return {record["step"]: model for record, model in zip(records, models, strict=True)}

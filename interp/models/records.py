@@ -1,76 +1,46 @@
-"""What a model knows about its origin, and which task it is to be read by."""
+"""What a model knows about its origin."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from interp.errors import InputError
-from interp.models.pair.model import PairModel
-from interp.models.transformer.versions import Model, is_transformer
-from interp.tasks import get_task
+from torch import nn
+
 from interp.tasks.base import Task
-from interp.tasks.search.task import SearchTask
 
 
 @dataclass(frozen=True)
 class Record:
+    """What came with a model, besides its weights.
+
+    Attributes:
+        task: The task that tools use when they are given none.
+        training: The recipe, seed, step and validation accuracy, if `interp.train` made the model.
+        assumed: For a state dict that came with no config, the fields taken to be the defaults.
+    """
+
     task: Task | None = None
     training: Mapping[str, Any] = field(default_factory=dict)
     assumed: Mapping[str, Any] = field(default_factory=dict)
-    """For a state dict that came with no config: the fields that were taken to be the defaults."""
 
 
-def record_of(model: Model) -> Record:
-    """The task and the training record that came with a model. Both may be empty."""
+def record_of(model: nn.Module) -> Record:
+    """Find out which task a model is for, and how it was trained.
+
+    >>> import interp
+    >>> record = record_of(interp.load_model("first-unique"))
+    >>> record.task.name, record.training["step"]
+    ('first-unique', 3000)
+
+    Args:
+        model: Any model.
+
+    Returns:
+        Its `task`, `training` and `assumed`. All are empty for a model that you built yourself.
+    """
     return getattr(model, "interp_record", Record())
 
 
-def require_model(model: Model) -> None:
-    if not (isinstance(model, PairModel) or is_transformer(model)):
-        raise InputError(
-            "Expected a HookedTransformer, a TransformerBridge or a pair model, got "
-            f"{type(model).__name__}. interp.load_model turns a name or a path into one."
-        )
-
-
-def task_for(model: Model, task: Task | str | None) -> Task:
-    """The task given, or else the model's own, once it is known to fit the model."""
-    require_model(model)
-    task = get_task(task) if isinstance(task, str) else task or record_of(model).task
-    if task is None and isinstance(model, PairModel):
-        task = SearchTask(model.cfg.vertices or 49)
-    if not isinstance(task, Task):
-        raise InputError(f"This model records no task, so pass one; got {task!r}.")
-    if isinstance(model, PairModel):
-        if not isinstance(task, SearchTask):
-            raise InputError(f"A pair model answers search questions, not {task.name}.")
-        if model.cfg.vertices not in (None, task.vertices):
-            raise InputError(f"The model reads size {model.cfg.vertices}, not {task.vertices}.")
-        return task
-    has = len(model.embed.W_E), model.unembed.W_U.shape[1], model.cfg.n_ctx
-    if has[:2] != (len(task.vocab), len(task.outputs)) or has[2] < task.seq_len:
-        raise InputError(
-            f"The model and the task do not match: {task.name} has {len(task.vocab)} tokens, "
-            f"{len(task.outputs)} outputs and {task.seq_len} positions, and the model has "
-            f"{has[0]}, {has[1]} and {has[2]}."
-        )
-    return task
-
-
-@contextmanager
-def on_task(model: Model, task: Task | str | None) -> Iterator[Task | None]:
-    """For the length of a block, the model reads and shows tokens as a given task does."""
-    require_model(model)
-    own = record_of(model)
-    if task is None and not isinstance(model, PairModel):
-        yield own.task
-        return
-    had_record = "interp_record" in vars(model)
-    model.interp_record = replace(own, task=task_for(model, task))
-    try:
-        yield model.interp_record.task
-    finally:
-        model.interp_record = own
-        if not had_record:
-            del model.interp_record
+def update_record(model: nn.Module, **changes: Any) -> None:
+    """Replace some fields of a model's record."""
+    vars(model)["interp_record"] = replace(record_of(model), **changes)

@@ -1,25 +1,25 @@
 """How right a model is at each position that counts."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.limits import LOGIT_ELEMENTS
-from interp.models.running import (
-    answer_logits,
-    device_of,
-    inspecting,
-    require_numbers,
-    rows_per_chunk,
-    widened,
-)
-from interp.models.transformer.versions import Model
+from interp.models.batching import require_rows_alike
+from interp.models.family import Family
+from interp.models.precision import require_numbers, widened
 from interp.tasks.base import Answers, Task
+from interp.tasks.batch import Batch, Chunk
+from interp.tasks.inputs import Inputs, to_batch
 
 
 class Scores(NamedTuple):
+    """For each answer that counts: where it is, and how the model did."""
+
     rows: Int[Tensor, " answer"]
     positions: Int[Tensor, " answer"]
     margin: Float[Tensor, " answer"]
@@ -29,6 +29,10 @@ class Scores(NamedTuple):
     def right(self) -> Bool[Tensor, " answer"]:
         """A tie with a wrong answer is not right."""
         return self.margin > 0
+
+    @classmethod
+    def joined(cls, parts: list["Scores"]) -> "Scores":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def answer_loss(
@@ -41,11 +45,33 @@ def answer_loss(
 def answer_margin(
     logits: Float[Tensor, "*answer out"], valid: Bool[Tensor, "_answer out"]
 ) -> Float[Tensor, "*answer"]:
-    """The best right logit less the best wrong one."""
+    """The best right logit minus the best wrong one."""
     # With the outputs first, each maximum is over a few long rows, which is several times faster.
-    by_output, is_right = logits.mT.contiguous(), valid.T.contiguous()
+    by_output = logits.mT.contiguous()
+    is_right = valid.T.contiguous()
     best_right = by_output.where(is_right, -torch.inf).amax(-2)
-    return best_right - by_output.masked_fill(is_right, -torch.inf).amax(-2)
+    best_wrong = by_output.masked_fill(is_right, -torch.inf).amax(-2)
+    return best_right - best_wrong
+
+
+def at_answers(
+    logits: Float[Tensor, "batch answering _out"], answers: Answers, length: int
+) -> Float[Tensor, "answer out"]:
+    """The logits wherever an answer counts, in inputs of `length` tokens.
+
+    An output of the task that the model never gives gets −∞.
+    """
+    from_the_end = answers.positions - length
+    picked = logits[answers.rows, from_the_end]
+    missing = answers.valid.shape[1] - picked.shape[1]
+    return F.pad(picked, (0, missing), value=-torch.inf) if missing else picked
+
+
+def answer_logits(
+    family: Family, toks: Int[Tensor, "batch pos"], answers: Answers, **options: Any
+) -> Float[Tensor, "answer out"]:
+    """`at_answers` of one forward pass, which can be differentiated."""
+    return at_answers(family.logits(toks.to(family.device), **options), answers, toks.shape[1])
 
 
 def rows_of_logits(task: Task, toks: Int[Tensor, "batch pos"]) -> int:
@@ -54,28 +80,56 @@ def rows_of_logits(task: Task, toks: Int[Tensor, "batch pos"]) -> int:
 
 
 def run_task(
-    model: Model, task: Task, toks: Int[Tensor, "batch pos"]
+    family: Family, task: Task, toks: Int[Tensor, "batch pos"]
 ) -> tuple[Answers, Float[Tensor, "answer out"]]:
-    """The oracle's answers and the model's logits there, in chunks, on the CPU."""
-    toks, device, step = toks.cpu(), device_of(model), rows_per_chunk(model, toks)
-    found, logits = [], []
-    with inspecting(model):
+    """The task's answers and the model's logits there, on the CPU."""
+    toks = toks.cpu()
+    step = family.rows_per_chunk(toks)
+    found = []
+    logits = []
+    with family.inspecting():
         for first in range(0, len(toks), step):
-            answers = task.answers(chunk := toks[first : first + step])
+            chunk = toks[first : first + step]
+            answers = task.answers(chunk)
             found.append(answers._replace(rows=answers.rows + first))
             if len(answers.rows):
-                logits.append(
-                    require_numbers(answer_logits(model, chunk.to(device), answers)).cpu()
-                )
+                logits.append(require_numbers(answer_logits(family, chunk, answers)).cpu())
     together = Answers(*map(torch.cat, zip(*found, strict=True)))
-    return together, torch.cat(logits) if logits else together.valid.float()
+    if not logits:
+        return together, torch.empty(together.valid.shape)
+    return together, torch.cat(logits)
 
 
-def score(model: Model, task: Task, toks: Int[Tensor, "batch pos"]) -> Scores:
-    parts, step = [], min(16 * rows_per_chunk(model, toks), rows_of_logits(task, toks))
+def score(family: Family, task: Task, toks: Int[Tensor, "batch pos"]) -> Scores:
+    """The margin and loss of every answer that counts, in inputs of one length."""
+    step = min(16 * family.rows_per_chunk(toks), rows_of_logits(task, toks))
+    parts = []
     for first in range(0, len(toks), step):
-        (rows, positions, valid), logits = run_task(model, task, toks[first : first + step])
+        answers, logits = run_task(family, task, toks[first : first + step])
         logits = widened(logits)
-        margin, loss = answer_margin(logits, valid), answer_loss(logits, valid)
-        parts.append((rows + first, positions, margin, loss))
-    return Scores(*map(torch.cat, zip(*parts, strict=True)))
+        margin = answer_margin(logits, answers.valid)
+        loss = answer_loss(logits, answers.valid)
+        parts.append(Scores(answers.rows + first, answers.positions, margin, loss))
+    return Scores.joined(parts)
+
+
+def task_inputs(family: Family, task: Task, inputs: Inputs, labelled: bool = True) -> Batch:
+    """A user's inputs of any lengths, read by the task and known to fit the model. On the CPU.
+
+    Unless they are only beginnings, they must also be `labelled` by the task.
+    """
+    batch = to_batch(inputs, task.encode).to("cpu")
+    for chunk in batch.chunks():
+        task.check(chunk.toks)
+    family.require_readable(batch)
+    if labelled:
+        for chunk in batch.chunks():
+            task.require_labels(chunk.toks)
+    return batch
+
+
+def by_length(family: Family, batch: Batch) -> Iterator[Chunk]:
+    """The inputs of each length, once it is known that the model may be run on them apart."""
+    if batch.is_ragged or len(batch) > family.rows_per_chunk(batch.toks):
+        require_rows_alike(family, next(batch.chunks()).toks)
+    return batch.chunks()

@@ -1,36 +1,44 @@
-"""Token ids to text and back, through a model's task or tokenizer."""
+"""Token ids to text and back, through a task's words or a tokenizer."""
 
-from collections.abc import Sequence
-from typing import Any, overload
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol, overload, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.models.pair.model import PairModel
-from interp.models.records import record_of
-from interp.models.transformer.versions import Model
 from interp.results import find_label
 from interp.tasks.batch import Batch
-from interp.tasks.search.layout import size_of
+
+Tokens = Hashable | Tensor | np.ndarray | Sequence[Any]
+"""One token, as text or as an id, or a list of them, or a list of such lists."""
+
+
+@runtime_checkable
+class Tokenizer(Protocol):
+    """What this package uses of a Hugging Face tokenizer."""
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, ids: list[int]) -> str: ...
 
 
 class Vocabulary(Sequence[str]):
-    """The text of a model's input tokens, or of its outputs. Decoded on demand."""
+    """The text of a model's input tokens, or of its outputs, decoded on demand.
 
-    def __init__(self, model: Model, toks: Tensor | None = None, outputs: bool = False) -> None:
-        """A pair model's vocabulary follows the size of the questions, so it needs `toks`."""
-        task = record_of(model).task
-        self.words = task and (task.outputs if outputs else task.vocab)
-        self.tokenizer = getattr(model, "tokenizer", None)
-        if isinstance(model, PairModel) and toks is not None:
-            self.words, self.size = None, size_of(toks.shape[1]) + 1
-        else:
-            self.size = model.unembed.W_U.shape[1] if outputs else len(model.embed.W_E)
+    With neither words nor a tokenizer, a token's text is its id.
 
-    def words_of(self, batch: Batch) -> list[list[str]]:
-        """The text of each token of each input."""
-        return [[self[token] for token in toks.tolist()] for toks in batch]
+    >>> Vocabulary(3, words="abc").ids(["c", 0]).tolist(), Vocabulary(3)[:]
+    ([2, 0], ['0', '1', '2'])
+    """
+
+    def __init__(
+        self, size: int, words: Sequence[str] | None = None, tokenizer: Tokenizer | None = None
+    ) -> None:
+        self.size = size
+        self.words = words
+        self.tokenizer = tokenizer if words is None else None
 
     def __len__(self) -> int:
         return self.size
@@ -43,19 +51,23 @@ class Vocabulary(Sequence[str]):
         chosen = range(self.size)[token]
         if isinstance(chosen, range):
             return [self[each] for each in chosen]
-        if self.words:
+        if self.words is not None:
             return self.words[chosen]
-        return str(chosen) if self.tokenizer is None else self.tokenizer.decode([chosen])
+        if self.tokenizer is not None:
+            return self.tokenizer.decode([chosen])
+        return str(chosen)
 
-    def ids(self, tokens: Any) -> Tensor:
-        """The ids of a token, or of a nest of tokens, each given as text or as an id."""
+    def words_of(self, batch: Batch) -> list[list[str]]:
+        """The text of each token of each input."""
+        used, places = batch.toks.cpu().unique(return_inverse=True)
+        words = np.array([self[token] for token in used.tolist()], dtype=object)
+        rows = words[places.numpy()].tolist()
+        return [row[:length] for row, length in zip(rows, batch.lengths.tolist(), strict=True)]
+
+    def ids(self, tokens: Tokens) -> Tensor:
+        """The ids of some tokens, in the shape in which they were given."""
         if isinstance(tokens, str):
-            if self.words or self.tokenizer is None:
-                return torch.tensor(find_label("token", tokens, self[:]))
-            pieces = self.tokenizer.encode(tokens, add_special_tokens=False)
-            if len(pieces) != 1:
-                raise InputError(f"Expected one token, but {tokens!r} is {len(pieces)}.")
-            return torch.tensor(pieces[0])
+            return torch.tensor(self._id_of(tokens))
         if isinstance(tokens, list | tuple) and tokens:
             rows = [self.ids(token) for token in tokens]
             if len({row.shape for row in rows}) > 1:
@@ -65,3 +77,11 @@ class Vocabulary(Sequence[str]):
         if ids.is_floating_point() or ids.min() < 0 or ids.max() >= self.size:
             raise InputError(f"Expected token ids from 0 to {self.size - 1}, got {tokens}.")
         return ids.long()
+
+    def _id_of(self, word: str) -> int:
+        if self.tokenizer is None:
+            return find_label("token", word, self[:])
+        pieces = self.tokenizer.encode(word, add_special_tokens=False)
+        if len(pieces) != 1:
+            raise InputError(f"Expected one token, but {word!r} is {len(pieces)}.")
+        return pieces[0]

@@ -11,11 +11,11 @@ from torch import Tensor
 from interp.circuits.folded import Folded
 from interp.circuits.readout import Part
 from interp.errors import InputError, unknown
-from interp.models.hooks import Edit, overwrite
-from interp.models.inputs import as_batch
+from interp.legacy.hooks import Edit, overwrite
+from interp.legacy.inputs import as_batch
+from interp.legacy.records import on_task
+from interp.legacy.running import inspecting
 from interp.models.pair.model import PairModel
-from interp.models.records import on_task
-from interp.models.running import inspecting
 from interp.models.transformer.versions import Model, is_causal
 from interp.patching.effects import CHECKED_CELLS, Effects, sweep
 from interp.patching.metrics import (

@@ -9,10 +9,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from interp.errors import InputError, TooLargeError, require_count, unknown
+from interp.legacy.inputs import as_tokens
+from interp.legacy.records import task_for
+from interp.legacy.running import inspecting
 from interp.limits import require_memory
-from interp.models.inputs import as_tokens
-from interp.models.records import task_for
-from interp.models.running import inspecting
 from interp.models.transformer.versions import Model
 from interp.patching.edges import WiredChunk, measure_sets, wired_chunks
 from interp.patching.metrics import ON_ANSWERS, make_metric

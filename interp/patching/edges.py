@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from interp.errors import InputError, LabelError
-from interp.models.records import on_task
-from interp.models.running import inspecting
+from interp.legacy.records import on_task
+from interp.legacy.running import inspecting
 from interp.models.transformer.versions import Model
 from interp.patching.effects import CHECKED_CELLS, Effects, sweep
 from interp.patching.metrics import (

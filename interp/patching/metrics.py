@@ -11,13 +11,14 @@ from torch import Tensor
 
 from interp.circuits.readout import Averaged, Part, Request, describe_scored, make_request
 from interp.errors import InputError, unknown
+from interp.legacy.records import record_of, task_for
+from interp.legacy.running import widened
+from interp.legacy.scoring import answer_loss, answer_margin
 from interp.models.pair.model import PairModel
-from interp.models.records import record_of, task_for
-from interp.models.running import widened
-from interp.models.scoring import answer_loss, answer_margin
 from interp.models.transformer.versions import Model
-from interp.tasks.base import Task, is_number
+from interp.tasks.base import Task
 from interp.tasks.batch import Batch
+from interp.tasks.inputs import is_number
 
 Logits = Float[Tensor, "copy batch pos column"]
 Measure = Callable[[Sequence[Tensor]], Float[Tensor, " copy"]]

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.errors import InputError
+from interp.legacy.running import rows_per_chunk, run_cached, widened
 from interp.models.pair.model import PairModel
-from interp.models.running import rows_per_chunk, run_cached, widened
 from interp.models.transformer.versions import Model
 from interp.tasks.batch import Batch
 

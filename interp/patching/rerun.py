@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.exactness import agree, largest, largest_score
 from interp.circuits.folded import Folded
 from interp.circuits.readout import Part, Readout
 from interp.circuits.step import (
@@ -18,14 +17,15 @@ from interp.circuits.step import (
 )
 from interp.circuits.trust import fast_view
 from interp.errors import InputError
+from interp.legacy.batching import depends_on_batch, require_rows_alike
+from interp.legacy.exactness import agree, largest, largest_score
+from interp.legacy.hooks import Edit, editing
+from interp.legacy.inputs import as_batch
+from interp.legacy.records import record_of
+from interp.legacy.running import forward, rows_per_chunk, run_cached
 from interp.limits import require_memory
-from interp.models.batching import depends_on_batch, require_rows_alike
-from interp.models.hooks import Edit, editing
-from interp.models.inputs import as_batch
 from interp.models.pair.model import PairModel
 from interp.models.pair.start import find_slots
-from interp.models.records import record_of
-from interp.models.running import forward, rows_per_chunk, run_cached
 from interp.models.transformer.versions import Model
 from interp.patching.metrics import Logits, Metric
 from interp.patching.resuming import REUSED, Edits, Resumed, layer_of

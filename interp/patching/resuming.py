@@ -18,7 +18,7 @@ from interp.circuits.step import (
     finish_step,
     project,
 )
-from interp.models.hooks import Edit
+from interp.legacy.hooks import Edit
 
 Edits = Mapping[str, Edit]
 """Edits of activations [copy, batch, ...], whose first axis is 1 until the copies differ."""

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from interp.errors import InputError, TooLargeError, UnsupportedError, unknown
 from interp.graphs.routes import pose
-from interp.models.hooks import editing, without_hooks
+from interp.legacy.hooks import editing, without_hooks
+from interp.legacy.running import forward, inspecting, run_cached
 from interp.models.pair.model import PairModel
 from interp.models.pair.start import find_slots
-from interp.models.running import forward, inspecting, run_cached
 from interp.models.transformer.modules import weight_of
 from interp.models.transformer.versions import Model, is_bridge
 from interp.patching.resuming import layer_of

@@ -10,10 +10,10 @@ from functools import partial
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.exactness import require_agreement
 from interp.circuits.pieces import find_mismatch
 from interp.circuits.readout import Readout
-from interp.models.hooks import recorders
+from interp.legacy.exactness import require_agreement
+from interp.legacy.hooks import recorders
 from interp.patching.metrics import Logits
 from interp.patching.rerun import Rerun
 from interp.patching.resuming import layer_of

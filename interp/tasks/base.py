@@ -15,6 +15,7 @@ from torch import Tensor
 from interp.errors import InputError, require_count, unknown
 from interp.limits import require_memory
 from interp.tasks.edits import edit_sequences, simpler_sequences
+from interp.tasks.inputs import EMPTY, Inputs, NamedInput, require_in_range, require_text, to_tokens
 
 UNSCORED = -1
 """In place of a label, where no answer counts."""
@@ -26,6 +27,13 @@ class Answers(NamedTuple):
     rows: Int[Tensor, " answer"]
     positions: Int[Tensor, " answer"]
     valid: Bool[Tensor, "answer out"]
+
+    @classmethod
+    def from_labels(cls, labels: Int[Tensor, "batch pos"], n_outputs: int) -> "Answers":
+        """One right answer at each position whose label is not `UNSCORED`."""
+        rows, positions = (labels != UNSCORED).nonzero(as_tuple=True)
+        outputs = torch.arange(n_outputs, device=labels.device)
+        return cls(rows, positions, labels[rows, positions, None] == outputs)
 
 
 class Task(ABC):
@@ -50,9 +58,12 @@ class Task(ABC):
     """Ids that open every input and occur nowhere else."""
     no_answer: int | None = None
     """The id of the output that means "there is none", if the task has one."""
+    grouped_by: str = "position"
+    """What `group_of` gives."""
 
     @property
     def name(self) -> str:
+        """What messages and reports call the task."""
         return type(self).__name__
 
     @cached_property
@@ -77,9 +88,18 @@ class Task(ABC):
         """Which positions are scored."""
         return torch.ones_like(toks, dtype=torch.bool)
 
+    @property
+    def has_one_answer(self) -> bool:
+        """Whether `label` is all there is to know, because the task has no `answers` of its own."""
+        return type(self).answers is Task.answers
+
+    @property
+    def _has_own_counts(self) -> bool:
+        return type(self).counts is not Task.counts
+
     def scored(self, toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
         """Where there is an answer, whether a subclass says so in `counts` or in `answers`."""
-        if type(self).answers is Task.answers or type(self).counts is not Task.counts:
+        if self.has_one_answer or self._has_own_counts:
             return self.counts(toks).bool()
         rows, positions, _ = self.answers(toks)
         scored = torch.zeros_like(toks, dtype=torch.bool)
@@ -88,30 +108,58 @@ class Task(ABC):
 
     def answers(self, toks: Int[Tensor, "batch pos"]) -> Answers:
         """All right answers. Override this where a position can have more than one."""
-        labels = self.scored_labels(toks)
-        rows, positions = (labels != UNSCORED).nonzero(as_tuple=True)
-        outputs = torch.arange(len(self.outputs), device=toks.device)
-        return Answers(rows, positions, labels[rows, positions, None] == outputs)
+        return Answers.from_labels(self.scored_labels(toks), len(self.outputs))
 
     def scored_labels(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
         """`label` once it is checked, with `UNSCORED` wherever an answer does not count."""
         labels = self.label(toks).long()
-        counts = None if type(self).counts is Task.counts else self.counts(toks).bool()
-        shapes = labels.shape, toks.shape if counts is None else counts.shape
-        if shapes != (toks.shape, toks.shape):
+        if not self._has_own_counts:
+            self._require_shapes(toks, labels, toks)
+            self._require_outputs(labels)
+            return labels
+        counts = self.counts(toks).bool()
+        self._require_shapes(toks, labels, counts)
+        self._require_outputs(labels[counts])
+        return labels.where(counts, UNSCORED)
+
+    def _require_shapes(self, toks: Tensor, labels: Tensor, counts: Tensor) -> None:
+        if not toks.shape == labels.shape == counts.shape:
             raise InputError(
                 f"{self.name}.label and .counts must give one entry per token, "
-                f"{list(toks.shape)}, but gave {list(shapes[0])} and {list(shapes[1])}."
+                f"{list(toks.shape)}, but gave {list(labels.shape)} and {list(counts.shape)}."
             )
-        counted = labels if counts is None else labels[counts]
-        if counted.numel():
-            least, greatest = counted.aminmax()
-            if least < 0 or greatest >= len(self.outputs):
-                raise InputError(
-                    f"{self.name}.label gave ids from {least} to {greatest}, "
-                    f"but the task has {len(self.outputs)} outputs."
-                )
-        return labels if counts is None else labels.where(counts, UNSCORED)
+
+    def _require_outputs(self, labels: Tensor) -> None:
+        if not labels.numel():
+            return
+        least, greatest = labels.aminmax()
+        if least < 0 or greatest >= len(self.outputs):
+            raise InputError(
+                f"{self.name}.label gave ids from {least} to {greatest}, "
+                f"but the task has {len(self.outputs)} outputs."
+            )
+
+    def group_of(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """The group under which `evaluate` counts each answer. `grouped_by` says what that is."""
+        return torch.arange(toks.shape[1]).expand_as(toks)
+
+    def test_sets(self, size: int, seed: int, **choices: Any) -> "dict[Hashable, Dataset]":
+        """A benchmark's own test sets by name, which `evaluate` reports in place of the groups.
+
+        `choices` are the keywords that `evaluate` was given beyond its own.
+        """
+        for name in choices:
+            raise InputError(f"{name} chooses among test sets, and {self.name} has none.")
+        return {}
+
+    def valid_lengths(self, longest: int) -> tuple[int, ...]:
+        """The numbers of tokens after the prefix, up to `longest`, at which there are labels."""
+        generator = torch.Generator().manual_seed(0)
+        return tuple(
+            length
+            for length in range(1, longest + 1)
+            if self.labelling_fault(self.uniform(2, length, generator)) is None
+        )
 
     def labelling_fault(self, toks: Int[Tensor, "batch pos"]) -> str | None:
         """Why inputs this short have no labels, if `label` is written for full-length ones."""
@@ -127,6 +175,7 @@ class Task(ABC):
         return None
 
     def require_labels(self, toks: Int[Tensor, "batch pos"]) -> None:
+        """Refuse inputs that are too short to be labelled."""
         if fault := self.labelling_fault(toks):
             raise InputError(fault)
 
@@ -164,8 +213,11 @@ class Task(ABC):
 
     def longest_within(self, inputs: int) -> int:
         """The greatest length after the prefix that has at most this many inputs; 0 if none has."""
-        lengths = range(1, self.seq_len - len(self.prefix) + 1) if self.alphabet else ()
-        return sum(len(self.alphabet) ** length <= inputs for length in lengths[:64])
+        length = 0
+        room = min(64, self.seq_len - len(self.prefix))
+        while self.alphabet and length < room and len(self.alphabet) ** (length + 1) <= inputs:
+            length += 1
+        return length
 
     def mistake(self, toks: Int[Tensor, " pos"], expected: int, predicted: int) -> str:
         """The name under which like failures are grouped."""
@@ -175,19 +227,21 @@ class Task(ABC):
         """Refuse inputs that are not this task's."""
         require_in_range(toks, len(self.vocab))
         prefix = toks.new_tensor(self.prefix)
-        head, body = toks[:, : len(prefix)], toks[:, len(prefix) :]
-        if head.shape[1] < len(prefix) or (head != prefix).any() or torch.isin(body, prefix).any():
+        opening = toks[:, : len(prefix)]
+        body = toks[:, len(prefix) :]
+        has_prefix = opening.shape[1] == len(prefix) and bool((opening == prefix).all())
+        if not has_prefix or torch.isin(body, prefix).any():
             raise InputError(
                 f"Inputs of {self.name} start with {self.show(prefix)!r} and have it nowhere else."
             )
 
-    def encode(self, text: str) -> Int[Tensor, "1 pos"]:
+    def encode(self, text: str | NamedInput) -> Int[Tensor, "1 pos"]:
         """Tokens of a text. Spaces between tokens and the prefix may be left out."""
         ids = {word: token for token, word in enumerate(self.vocab)}
         longest_first = sorted(ids, key=len, reverse=True)
-        words = re.findall("|".join([*map(re.escape, longest_first), r"\S"]), text)
+        words = re.findall("|".join([*map(re.escape, longest_first), r"\S"]), require_text(text))
         if not words:
-            raise InputError("The input is empty: expected at least one token.")
+            raise InputError(EMPTY)
         for word in words:
             if word not in ids:
                 raise unknown("token", word, self.vocab)
@@ -195,20 +249,47 @@ class Task(ABC):
         has_prefix = toks[: len(self.prefix)] == list(self.prefix)
         return torch.tensor([toks if has_prefix else [*self.prefix, *toks]])
 
+    def named(self, given: Inputs) -> NamedInput | None:
+        """One input under the names that its author chose, if this task's inputs have any."""
+        return None
+
     def show(self, toks: Int[Tensor, " pos"]) -> str:
         """The text that `encode` reads back."""
         space = "" if all(len(word) == 1 for word in self.vocab) else " "
         return space.join(self.vocab[token] for token in toks.tolist())
 
     def sample(self, size: int, seed: int = 0) -> "Dataset":
-        """`size` random inputs with their labels. The same seed gives the same inputs."""
+        """Draw random inputs with their labels.
+
+        >>> import interp
+        >>> interp.get_task("first-unique").sample(4).toks.shape
+        torch.Size([4, 20])
+
+        Args:
+            size: How many.
+            seed: The same seed gives the same inputs.
+
+        Returns:
+            A dataset, with `.toks` and `.labels`.
+        """
         require_count("size", size)
         require_memory(f"{size:,} samples", 24 * size * self.seq_len, "Ask for a smaller size.")
         return Dataset(self, self.draw(size, torch.Generator().manual_seed(seed)))
 
-    def dataset(self, inputs: Any) -> "Dataset":
-        """Your own inputs, as text or tokens, with their labels."""
-        toks = to_tokens(inputs, self.encode)
+    def dataset(self, toks: Inputs) -> "Dataset":
+        """Label inputs of your own.
+
+        >>> import interp
+        >>> interp.get_task("first-unique").dataset("?aba").str_tok_labels
+        [['?', 'a', 'a', 'b']]
+
+        Args:
+            toks: Text or token ids, all of one length.
+
+        Returns:
+            A dataset, with `.toks` and `.labels`.
+        """
+        toks = to_tokens(toks, self.encode)
         self.check(toks)
         return Dataset(self, toks)
 
@@ -236,9 +317,8 @@ class Dataset:
     def str_tok_labels(self) -> list[list[str]]:
         """The text of each label, empty at positions that do not count."""
         words = np.array([*self.task.outputs, ""], dtype=object)
-        return words[
-            self.labels.where(self.task.scored(self.toks), UNSCORED).cpu().numpy()
-        ].tolist()
+        labels = self.labels.where(self.task.scored(self.toks), UNSCORED)
+        return words[labels.cpu().numpy()].tolist()
 
     def __len__(self) -> int:
         return len(self.toks)
@@ -248,42 +328,3 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"{len(self):,} inputs of {self.task.name}, such as {self.task.show(self.toks[0])}"
-
-
-def to_tokens(inputs: Any, encode: Any) -> Int[Tensor, "batch pos"]:
-    """A batch from a dataset, ids in any container, or things that `encode` turns into ids."""
-    inputs = getattr(inputs, "toks", inputs)
-    if isinstance(inputs, Tensor | np.ndarray):
-        toks = torch.as_tensor(inputs)
-    elif not isinstance(inputs, list | tuple | range):
-        if not (isinstance(inputs, str) or hasattr(inputs, "tokens")):
-            raise InputError(f"Expected tokens, text or a dataset, got {type(inputs).__name__}.")
-        toks = encode(inputs)
-    elif all(map(is_number, inputs)):
-        toks = torch.tensor(inputs)
-    else:
-        rows = [to_tokens(item, encode) for item in inputs]
-        if len(lengths := {row.shape[1] for row in rows}) > 1:
-            raise InputError(f"Inputs in one batch must have one length, got {sorted(lengths)}.")
-        toks = torch.cat(rows)
-    if toks.numel() == 0:
-        raise InputError("The input is empty: expected at least one token.")
-    if toks.is_floating_point() or toks.is_complex() or toks.dtype == torch.bool:
-        raise InputError(f"Tokens must be integers, got {toks.dtype}.")
-    if toks.ndim not in (1, 2):
-        raise InputError(f"Tokens must have shape [batch, pos] or [pos], got {list(toks.shape)}.")
-    return torch.atleast_2d(toks.long())
-
-
-def is_number(item: Any) -> bool:
-    return isinstance(item, int | float | np.number) or getattr(item, "ndim", None) == 0
-
-
-def require_in_range(toks: Int[Tensor, "batch pos"], vocab_size: int) -> None:
-    """Name the first token that is outside the vocabulary."""
-    if toks.min() < 0 or toks.max() >= vocab_size:
-        row, position = ((toks < 0) | (toks >= vocab_size)).nonzero()[0].tolist()
-        raise InputError(
-            f"Token {toks[row, position]} (sequence {row}, position {position}) is out of range: "
-            f"expected ids from 0 to {vocab_size - 1}."
-        )

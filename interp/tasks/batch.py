@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from interp.errors import InputError
@@ -123,6 +123,19 @@ class Batch:
             length = int(self.lengths[members[0]])
             for rows in members.split(most_rows(self.toks[members, :length])):
                 yield Chunk(rows, self.toks[rows, :length])
+
+    def row_numbers(self, rows: Rows) -> Int[Tensor, " row"]:
+        """Some rows as numbers, even if they were given as a slice."""
+        return torch.arange(len(self))[rows]
+
+    def each_length(
+        self, function: Callable[[Tensor], Tensor], dtype: torch.dtype
+    ) -> Shaped[Tensor, "batch pos"]:
+        """A function's value for each token, on the CPU, and zero past the end of an input."""
+        values = torch.zeros(self.toks.shape, dtype=dtype)
+        for chunk in self.chunks():
+            values[chunk.rows, : chunk.length] = function(chunk.toks.cpu()).to(dtype)
+        return values
 
     def spread(self, count: int) -> Int[Tensor, " chosen"]:
         """About `count` rows, evenly spaced, with at least one of each length."""

@@ -9,8 +9,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError, require_count
-from interp.tasks.base import Dataset, Task, require_in_range
+from interp.tasks.base import Dataset, Task
 from interp.tasks.compiling import compiled
+from interp.tasks.inputs import require_in_range
 
 START = "?"
 

@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 
 from interp.errors import CheckpointError, InputError, TrainingError, require_count, unknown
 from interp.files import PathLike
+from interp.legacy.records import Record
+from interp.legacy.running import flushing_denormals
 from interp.models.checkpoints import describe, read_tensors, write_tensors
 from interp.models.loading import choose_device
-from interp.models.records import Record
-from interp.models.running import flushing_denormals
 from interp.models.transformer.versions import Model
 from interp.tasks.base import Task
 from interp.training.optimizer import Optimizer

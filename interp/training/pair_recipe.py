@@ -8,12 +8,12 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.errors import require_between, require_count
+from interp.legacy.hooks import Edit, editing
+from interp.legacy.running import answer_logits, device_of
+from interp.legacy.scoring import answer_loss, score
 from interp.limits import chunk_rows
-from interp.models.hooks import Edit, editing
 from interp.models.pair.model import PairConfig, PairModel
 from interp.models.pair.start import find_slots
-from interp.models.running import answer_logits, device_of
-from interp.models.scoring import answer_loss, score
 from interp.models.transformer.versions import Model
 from interp.tasks.search.layout import PAD, length_at, size_of
 from interp.tasks.search.task import SearchTask

@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.errors import InputError, require_between, require_count, unknown
+from interp.legacy.running import answer_logits, device_of
+from interp.legacy.scoring import answer_loss, score
 from interp.limits import require_memory
-from interp.models.running import answer_logits, device_of
-from interp.models.scoring import answer_loss, score
 from interp.models.transformer.architecture import CHOICES, Architecture
 from interp.models.transformer.building import build_transformer
 from interp.models.transformer.masks import Mask, attach_masks

@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.errors import require_between, require_count
-from interp.models.hooks import editing
-from interp.models.running import answer_logits, device_of
-from interp.models.scoring import answer_loss
+from interp.legacy.hooks import editing
+from interp.legacy.running import answer_logits, device_of
+from interp.legacy.scoring import answer_loss
 from interp.models.transformer.masks import Mask
 from interp.models.transformer.versions import Model
 from interp.tasks.search.layout import PAD, size_of

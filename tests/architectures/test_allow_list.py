@@ -10,7 +10,7 @@ import interp
 from interp.circuits import trust
 from interp.circuits.folded import fold
 from interp.errors import CheckpointError, UnsupportedError
-from interp.models.hooks import hooked_sites
+from interp.legacy.hooks import hooked_sites
 from interp.models.transformer import config_fields
 from interp.models.transformer.architecture import Architecture
 from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 import interp
 from interp.errors import InputError
-from interp.models.inputs import as_batch
+from interp.legacy.inputs import as_batch
 from tests.architectures.configs import configured
 from tests.architectures.hook_loops import at, put, run
 from tests.helpers import assert_close

@@ -3,7 +3,7 @@
 import pytest
 
 import interp
-from interp.models.scoring import score
+from interp.legacy.scoring import score
 from tests.helpers import shuffled_reference, slow_first_unique
 
 

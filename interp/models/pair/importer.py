@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from interp.errors import CheckpointError
-from interp.models.checkpoints import Header, Weights
+from interp.models.family import Header, Weights
 from interp.models.pair.start import NEAR_OFFSETS
 
 _JOINS = {None: "sum", "newton": "or", "prop": "propagator"}

@@ -22,7 +22,7 @@ from interp.models.pair.layers import (
 )
 from interp.models.pair.start import Slots, StartState, find_slots
 from interp.models.transformer.versions import HookedRootModule
-from interp.tasks.base import to_tokens
+from interp.tasks.inputs import NamedInput, to_tokens
 from interp.tasks.search import layout
 from interp.tasks.search.question import Question
 
@@ -108,9 +108,8 @@ class PairModel(HookedRootModule):
         """The model's own lens, for any pairs after any layer."""
         return self.blocks[-1].norm(z) @ self.w + self.constant
 
-    def encode(self, question: str | Question) -> Int[Tensor, "1 pos"]:
-        parsed = Question.parse(question) if isinstance(question, str) else question
-        return parsed.tokens(self.cfg.vertices)
+    def encode(self, question: str | NamedInput) -> Int[Tensor, "1 pos"]:
+        return Question.read(question).tokens(self.cfg.vertices)
 
     def forward(
         self, toks: Any, loops: int | None = None, one_row: bool = False

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from interp.errors import InputError, TooLargeError
 from interp.models.pair.layers import State, norm, normal
-from interp.tasks.base import require_in_range
+from interp.tasks.inputs import require_in_range
 from interp.tasks.search import layout
 
 NEAR_OFFSETS = (-4, -3, -2, -1, 1, 2, 3, 4)

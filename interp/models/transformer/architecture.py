@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields
 from typing import Any
 
-from torch import Tensor
-
-from interp.errors import CheckpointError, InputError, require_count, unknown
+from interp.errors import InputError, require_count, unknown
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "normalization_type": ("LN", "LNPre", "RMS", "RMSPre", None),
@@ -183,20 +181,3 @@ class Architecture:
 def _norm_shapes(name: str, kind: str | None, width: int) -> Shapes:
     parts = {"LN": ("w", "b"), "RMS": ("w",)}.get(kind or "", ())
     return {f"{name}.{part}": (width,) for part in parts}
-
-
-def require_weights(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """List every way in which `weights` differ from the expected ones."""
-    faults = [f"{name} is missing" for name in shapes if name not in weights]
-    for name, weight in weights.items():
-        if name not in shapes:
-            faults.append(f"{name} is not part of this architecture")
-        elif weight.shape != shapes[name]:
-            faults.append(f"{name} has shape {list(weight.shape)}, not {list(shapes[name])}")
-        elif not weight.is_floating_point():
-            faults.append(f"{name} has type {weight.dtype}, not a floating-point one")
-        elif not weight.double().isfinite().all():
-            faults.append(f"{name} holds NaN or infinite values")
-    if faults:
-        more = f"; and {len(faults) - 6} more" if len(faults) > 6 else ""
-        raise CheckpointError("; ".join(faults[:6]) + more)

@@ -7,13 +7,15 @@ HookedTransformer's layout. `circuits.pieces` tests all of this against the mode
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from interp.models.transformer.norms import Norm
+from interp.models.transformer.rotary import Rotary
 from interp.models.transformer.versions import Model, hugging_face_config, is_bridge, is_causal
 
 
@@ -34,48 +36,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "solu": _softmax_linear_unit,
 }
 _ACTIVATION_ATTRIBUTES = ("act_fn", "act", "activation_fn", "gelu_impl")
-
-
-class Norm(NamedTuple):
-    """LayerNorm if it centres, and otherwise RMSNorm."""
-
-    centres: bool
-    eps: float
-    weight: Tensor | None
-    bias: Tensor | None
-
-
-def normalise(norm: Norm | None, x: Float[Tensor, "*at d_model"]) -> Float[Tensor, "*at d_model"]:
-    """A norm without its weight and bias."""
-    if norm is None:
-        return x
-    if norm.centres:  # On a narrow stream, these two steps are faster than F.layer_norm.
-        x = x - x.mean(-1, keepdim=True)
-    return F.rms_norm(x, x.shape[-1:], eps=norm.eps)
-
-
-class Rotary(NamedTuple):
-    """Rotary positions: the first coordinates of a query or key turn, in pairs, by its position."""
-
-    cos: Float[Tensor, "pos turned"]
-    sin: Float[Tensor, "pos turned"]
-    adjacent: bool
-    """Whether a pair is two neighbours, or else one coordinate from each half."""
-
-    def turn(
-        self, x: Float[Tensor, "*batch pos head d_head"], start: int = 0
-    ) -> Float[Tensor, "*batch pos head d_head"]:
-        """Rotate vectors whose first position is `start`."""
-        positions = slice(start, start + x.shape[-3])
-        width = self.cos.shape[1]
-        turned, still = x[..., :width], x[..., width:]
-        if self.adjacent:
-            quarter_turn = torch.stack([-turned[..., 1::2], turned[..., ::2]], -1).flatten(-2)
-        else:
-            first, second = turned.chunk(2, -1)
-            quarter_turn = torch.cat([-second, first], -1)
-        turned = turned * self.cos[positions, None] + quarter_turn * self.sin[positions, None]
-        return torch.cat([turned, still], -1) if still.shape[-1] else turned
 
 
 def _lookup(model: Model, path: str) -> Any:

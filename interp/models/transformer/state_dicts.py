@@ -19,7 +19,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.errors import CheckpointError, InputError, unknown
-from interp.models.checkpoints import Header, Weights
+from interp.models.family import Header, Weights
+from interp.models.loading import STATES_DEFAULTS
 from interp.models.transformer.architecture import Architecture, Number
 from interp.models.transformer.building import build_transformer, plain_name
 from interp.models.transformer.config_fields import (
@@ -33,10 +34,6 @@ from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 
 Config = Mapping[str, Any]
 
-STATES_DEFAULTS = (
-    "A config or a keyword states that the fields it does not name are TransformerLens's defaults, "
-    "so config={} states the defaults"
-)
 MAX_CONFIG_BYTES = 1_000_000
 _BUFFERS = (".mask", ".IGNORE", ".rotary_sin", ".rotary_cos")
 _DTYPES = {"float64", "float32", "bfloat16", "float16"}

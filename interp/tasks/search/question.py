@@ -14,7 +14,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError, TooLargeError, unknown
-from interp.tasks.base import to_tokens
+from interp.tasks.inputs import Inputs, NamedInput, require_text, to_tokens
 from interp.tasks.search import layout
 from interp.tasks.search.oracle import Solution, read_row, solve
 
@@ -22,7 +22,7 @@ Edge = tuple[Hashable, Hashable]
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Question:
+class Question(NamedInput):
     """Which child of the current vertex leads to the goal?
 
     >>> question = Question.parse("E 1 2 E 2 3 E 1 4 Q 1 3 P 1")
@@ -31,6 +31,8 @@ class Question:
     >>> Question([("home", "park"), ("park", "lake")], "home", "lake").answers
     ('park',)
     """
+
+    plural = "search questions"
 
     edges: tuple[Edge, ...]
     start: Hashable
@@ -130,18 +132,34 @@ class Question:
         row += [ids[vertex] for vertex in self.path]
         return torch.tensor([[size + layout.PAD] * (layout.length_at(size) - len(row)) + row])
 
+    def ids_at(self, length: int) -> dict[Hashable, int]:
+        return self.ids(layout.size_of(length))
+
+    def paired_with(self, other: NamedInput, length: int) -> tuple[Tensor, Tensor]:
+        if not isinstance(other, Question) or {*self.vertices} != {*other.vertices}:
+            raise InputError("The clean and corrupt questions must have the same vertices.")
+        size = layout.size_of(length)
+        return self.tokens(size), other.renamed(self.ids(size)).tokens(size)
+
     @classmethod
-    def of(cls, given: Any) -> "Question":
-        """From a question, its text, its tokens, or a graph with `start` and `goal` attributes."""
+    def read(cls, given: str | NamedInput | nx.Graph) -> "Question":
+        """From a question, its text, or a graph with `start` and `goal` attributes."""
         if isinstance(given, nx.Graph):
             return cls.from_networkx(given)
         if isinstance(given, Question):
             return given
-        return cls.parse(given) if isinstance(given, str) else cls.from_tokens(given)
+        return cls.parse(require_text(given))
 
     @classmethod
-    def from_tokens(cls, toks: Any) -> "Question":
-        batch = to_tokens(toks, cls.tokens)
+    def of(cls, given: Inputs | nx.Graph) -> "Question":
+        """As `read`, or else from a question's tokens."""
+        if isinstance(given, str | NamedInput | nx.Graph):
+            return cls.read(given)
+        return cls.from_tokens(given)
+
+    @classmethod
+    def from_tokens(cls, toks: Inputs) -> "Question":
+        batch = to_tokens(toks, lambda item: cls.read(item).tokens())
         if len(batch) != 1:
             raise InputError(f"Expected the tokens of one question, got {len(batch)}.")
         solve(batch)  # Names a malformed row.

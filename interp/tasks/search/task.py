@@ -13,12 +13,15 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError, require_count, unknown
-from interp.tasks.base import Answers, Task
+from interp.tasks.base import Answers, Dataset, Task
+from interp.tasks.inputs import Inputs, NamedInput
 from interp.tasks.search import layout
 from interp.tasks.search.edits import edit_graph, simpler_graphs
 from interp.tasks.search.generator import KINDS, generate
 from interp.tasks.search.oracle import read_row, solve
 from interp.tasks.search.question import Question
+
+MOST_LOOKAHEADS = 24
 
 
 @dataclass
@@ -46,6 +49,7 @@ class SearchTask(Task):
 
     name = "search"
     alphabet = ()
+    grouped_by = "lookahead"
 
     def __post_init__(self) -> None:
         self.seq_len = layout.length_at(self.vertices)
@@ -106,6 +110,30 @@ class SearchTask(Task):
             test=lookahead != 0,
         )
 
+    def tested_lookaheads(self) -> list[int]:
+        """The lookaheads that the test sets cover, thinned evenly if there are many."""
+        if self.lookahead is not None:
+            return [self.lookahead]
+        deepest = self.possible_lookaheads[-1] if self.max_lookahead is None else self.max_lookahead
+        count = max(1, min(MOST_LOOKAHEADS, deepest))
+        return torch.linspace(min(1, deepest), deepest, count).round().long().tolist()
+
+    def test_sets(self, size: int, seed: int, **choices: Any) -> dict[Hashable, Dataset]:
+        """`size // 10` questions for each of `lookaheads`, and `size` random graphs."""
+        for name in choices.keys() - {"lookaheads"}:
+            raise unknown("argument", name, ["lookaheads"])
+        lookaheads = choices.get("lookaheads")
+        if lookaheads is None:
+            lookaheads = [] if self.graphs == "random" else self.tested_lookaheads()
+        sets: dict[Hashable, Dataset] = {}
+        for lookahead in lookaheads:
+            sets[lookahead] = self.test_set(lookahead).sample(max(1, size // 10), seed + lookahead)
+        sets["random"] = self.test_set(None).sample(size, seed)
+        return sets
+
+    def group_of(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        return solve(toks).lookahead[:, None].expand_as(toks)
+
     def question(self, seed: int = 0) -> Question:
         return Question.from_tokens(self.sample(1, seed))
 
@@ -130,8 +158,11 @@ class SearchTask(Task):
         if len(stuck := (solve(toks).lookahead < 0).nonzero()):
             raise InputError(f"The goal of question {int(stuck[0])} cannot be reached.")
 
-    def encode(self, text: str | Question) -> Int[Tensor, "1 pos"]:
-        return (Question.parse(text) if isinstance(text, str) else text).tokens(self.vertices)
+    def encode(self, text: str | NamedInput) -> Int[Tensor, "1 pos"]:
+        return Question.read(text).tokens(self.vertices)
+
+    def named(self, given: Inputs) -> Question:
+        return Question.of(given)
 
     def show(self, toks: Int[Tensor, " pos"]) -> str:
         return " ".join(word for token in toks.tolist() if (word := self.vocab[token]) != "pad")

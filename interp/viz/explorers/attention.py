@@ -10,8 +10,8 @@ from torch import Tensor
 
 from interp.circuits.attention import Patterns, attention_patterns
 from interp.errors import TooLargeError
-from interp.models.inputs import as_batch
-from interp.models.records import on_task
+from interp.legacy.inputs import as_batch
+from interp.legacy.records import on_task
 from interp.models.transformer.versions import Model, is_transformer
 from interp.tasks.base import Dataset, Task
 from interp.tasks.batch import Batch

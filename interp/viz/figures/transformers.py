@@ -12,7 +12,7 @@ from interp.circuits.qk import QKCircuits
 from interp.circuits.scales import Scales
 from interp.errors import TooLargeError, unknown
 from interp.explanations.roles import HABITS, HeadRoles
-from interp.models.evaluation import Predictions
+from interp.models.predicting import Predictions
 from interp.patching.edges import EdgeEffects
 from interp.results import find_label
 from interp.viz.figures.charts import BLUE, MOST_CELLS, ORANGE, Panel, bars, heatmaps, plot, styled

@@ -9,10 +9,10 @@ from plotly.offline import get_plotlyjs
 
 from interp.errors import InputError, TooLargeError, UnsupportedError
 from interp.files import PathLike, require_writable, write_atomically
-from interp.models.inputs import as_tokens
+from interp.legacy.inputs import as_tokens
+from interp.legacy.records import on_task, record_of
+from interp.legacy.running import run_cached
 from interp.models.pair.model import PairModel
-from interp.models.records import on_task, record_of
-from interp.models.running import run_cached
 from interp.models.transformer.versions import Model
 from interp.tasks.base import Task
 from interp.viz.pages import TEMPLATES

@@ -23,9 +23,10 @@ from interp.graphs.probes import probe
 from interp.graphs.routes import drive
 from interp.graphs.walks import walk_attribution
 from interp.graphs.witnesses import witness_tree
-from interp.models.evaluation import evaluate, predictions
+from interp.legacy.running import probe_tokens
+from interp.models.evaluation import evaluate
 from interp.models.pair.model import PairModel
-from interp.models.running import probe_tokens
+from interp.models.predicting import predictions
 from interp.models.transformer.versions import Model
 from interp.patching.edges import patch_edges
 from interp.tasks.base import Task

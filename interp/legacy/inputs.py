@@ -9,12 +9,12 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError
+from interp.legacy.records import record_of, require_model
+from interp.legacy.running import device_of
 from interp.models.pair.model import PairModel
-from interp.models.records import record_of, require_model
-from interp.models.running import device_of
 from interp.models.transformer.versions import Model
-from interp.tasks.base import is_number, require_in_range, to_tokens
 from interp.tasks.batch import Batch
+from interp.tasks.inputs import is_number, require_in_range, require_text, to_tokens
 
 
 def as_batch(model: Model, inputs: Any) -> Batch:
@@ -52,7 +52,7 @@ def _read(model: Model, inputs: Any) -> Batch:
     if isinstance(inputs, list | tuple) and not all(map(is_number, inputs)):
         if not _is_padded_array(inputs):
             return Batch.stack([_read(model, item) for item in inputs])
-        inputs = to_tokens(inputs, None)
+        inputs = to_tokens(inputs, None)  # type: ignore
     toks = to_tokens(inputs, lambda text: _encode(model, text))
     if isinstance(inputs, str) or hasattr(inputs, "toks") or record_of(model).task is not None:
         return Batch.of(toks)
@@ -68,6 +68,7 @@ def _is_padded_array(rows: Sequence[Any]) -> bool:
 def _encode(model: Model, text: Any) -> Int[Tensor, "1 pos"]:
     if (task := record_of(model).task) is not None:
         return task.encode(text)
+    text = require_text(text)
     if getattr(model, "tokenizer", None) is None:
         raise InputError("This model has no task or tokenizer to read text: pass token ids.")
     if not text:
@@ -85,7 +86,7 @@ def _from_tokenizer_output(model: Model, output: Mapping[str, Any]) -> Batch:
         pairs = zip(ids, mask, strict=True)  # Without padding=True, the rows differ in length.
         rows = [{"input_ids": row, "attention_mask": flags} for row, flags in pairs]
         return Batch.stack([_from_tokenizer_output(model, row) for row in rows])
-    toks, mask = to_tokens(ids, None), torch.atleast_2d(torch.as_tensor(mask))
+    toks, mask = to_tokens(ids, None), torch.atleast_2d(torch.as_tensor(mask))  # type: ignore
     if mask.shape != toks.shape or not ((mask == 0) | (mask == 1)).all():
         raise InputError(
             f"attention_mask must hold a 0 or a 1 for each of the input_ids, {list(toks.shape)}; "

@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import UnsupportedError
+from interp.legacy.hooks import all_modules, editing, hooked_sites, recorders
 from interp.limits import LOGIT_ELEMENTS, chunk_rows
-from interp.models.hooks import all_modules, editing, hooked_sites, recorders
 from interp.models.pair.model import PairModel
 from interp.models.pair.start import find_slots
 from interp.models.transformer.versions import Model, is_bridge, is_transformer
@@ -107,16 +107,6 @@ def probe_tokens(model: Model, length: int = 128, rows: int = 4) -> Int[Tensor, 
 def tolerance(dtype: torch.dtype) -> float:
     """The relative error put down to rounding: 4e-10 in float64, and 7e-5 in float32."""
     return torch.finfo(dtype).eps ** 0.6
-
-
-def same_predictions(model: Model, other: Model) -> bool:
-    """Whether two Transformers give the same probabilities, up to rounding."""
-    ours, theirs = (
-        run_cached(each, probe_tokens(each), ())[0].log_softmax(-1).cpu() for each in (model, other)
-    )
-    gaps, allowed = (ours - theirs).abs(), max(tolerance(ours.dtype), 1e-5) * ours.abs().max()
-    # Large attention scores can magnify rounding at a few places. A feature that is lost moves all.
-    return bool(gaps.mean() <= allowed / 4 and gaps.max() <= 16 * allowed)
 
 
 def require_numbers(logits: Tensor) -> Tensor:

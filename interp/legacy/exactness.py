@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from interp.errors import UnsupportedError
-from interp.models.hooks import hooked_sites
-from interp.models.running import tolerance
+from interp.legacy.hooks import hooked_sites
+from interp.legacy.running import tolerance
 from interp.models.transformer.modules import rounds_to_float32
 from interp.models.transformer.versions import Model
 

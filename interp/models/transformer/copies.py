@@ -1,0 +1,40 @@
+"""Whether a copy of a Transformer, rebuilt or folded, is still the same model."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.models.family import Family
+from interp.models.precision import largest, tolerance
+
+ROUNDINGS = 4
+"""How many times its measured rounding a copy may be off by. Both models round, each in its way."""
+
+
+def probe_tokens(family: Family, length: int = 128, rows: int = 4) -> Int[Tensor, "batch pos"]:
+    """A few fixed random inputs, for comparing a model with a copy or a reading of it."""
+    shape = (rows, min(family.sizes.positions, length))
+    toks = torch.randint(family.sizes.tokens, shape, generator=torch.Generator().manual_seed(0))
+    return toks.to(family.device)
+
+
+def same_predictions(original: Family, copy: Family) -> bool:
+    """Whether two models give the same probabilities, up to rounding.
+
+    Very large attention scores magnify rounding past the usual tolerance. So before a difference
+    is believed, the copy is run in float64 to measure how much it really rounds.
+    """
+    theirs = _log_probabilities(original)
+    ours = _log_probabilities(copy)
+    gaps = (ours - theirs).abs()
+    if gaps.max() <= max(tolerance(original.dtype), 1e-5) * largest(theirs):
+        return True
+    if copy.dtype == torch.float64:
+        return False
+    rounding = (ours - _log_probabilities(copy.in_float64())).abs()
+    is_typical = gaps.mean() <= ROUNDINGS * rounding.mean()
+    return bool(is_typical and gaps.max() <= ROUNDINGS * rounding.max())
+
+
+def _log_probabilities(family: Family) -> Float[Tensor, "batch pos out"]:
+    return family.run(probe_tokens(family)).logits.log_softmax(-1).cpu()
