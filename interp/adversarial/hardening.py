@@ -1,36 +1,39 @@
 """`harden`: train on a model's own failures, and report what that does to them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import pandas as pd
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from interp.adversarial.arguments import family_for, task_may_come_second
+from interp.adversarial.failures import Failure
 from interp.adversarial.search import find_adversarial
 from interp.adversarial.verification import verify_if_possible
-from interp.errors import CheckpointError, UnsupportedError, require_count
-from interp.legacy.evaluation import task_inputs
-from interp.legacy.hooks import hooked_sites
-from interp.legacy.records import record_of, task_for
-from interp.legacy.running import device_of
+from interp.errors import CheckpointError, InputError, UnsupportedError, require_count
 from interp.models.checkpoints import describe, describe_whole, rebuild
 from interp.models.evaluation import evaluate
-from interp.models.family import family_of
-from interp.models.transformer.versions import Model
-from interp.results import Result
+from interp.models.family import Family, Model, TaskChoice
+from interp.models.records import record_of, update_record
+from interp.models.scoring import task_inputs
+from interp.results import Figure, Result
 from interp.tasks.base import Task
+from interp.tasks.inputs import Inputs
 from interp.training.loop import train
 from interp.training.recipe import Recipe
 
 HARD_SHARE = 0.25
+"""The share of each batch that begins with a failure."""
+WARMUP_STEPS = 20
 VERIFIED_INPUTS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class _FineTuning(Recipe):
+    """Trains a copy of `model`, with the `hard` inputs mixed into its batches."""
+
     model: Model = field(repr=False)
     hard: Sequence[Tensor] = field(repr=False)
 
@@ -39,18 +42,39 @@ class _FineTuning(Recipe):
 
     def batch(self, step: int, generator: torch.Generator) -> Int[Tensor, "batch pos"]:
         """Random inputs, some of them begun by a failure, and half of those then edited."""
-        toks, count = super().batch(step, generator), int(HARD_SHARE * self.batch_size)
-        for row, pick in enumerate(torch.randint(len(self.hard), (count,), generator=generator)):
-            toks[row, : len(self.hard[pick])] = self.hard[pick]
-        toks[: count // 2] = self.task.edit(toks[: count // 2], generator)
+        toks = super().batch(step, generator)
+        n_hard = int(HARD_SHARE * self.batch_size)
+        picks = torch.randint(len(self.hard), (n_hard,), generator=generator)
+        for row, pick in enumerate(picks.tolist()):
+            beginning = self.hard[pick]
+            toks[row, : len(beginning)] = beginning
+        n_edited = n_hard // 2
+        toks[:n_edited] = self.task.edit(toks[:n_edited], generator)
         return toks
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Hardening(Result):
+    """A model trained on its own failures, and how it stood up to each round's attack.
+
+    >>> import interp
+    >>> task = interp.get_task("first-unique", letters="ab", seq_len=4)
+    >>> model = interp.train(task, steps=1, progress=False)
+    >>> harden(model, rounds=1, steps=2, budget=50, progress=False).rounds["round"].tolist()
+    [0, 1]
+
+    Attributes:
+        model: The hardened copy, or the model as given if no failure was found to train on.
+        rounds: For each round: the accuracy, how many failures were found, the worst margin, and
+            where inputs can be listed, how many of the shortest fail.
+    """
+
     model: Model
-    """The hardened copy."""
     rounds: pd.DataFrame
+
+    def plot(self) -> Figure:
+        """A line of the worst margin that each round's attack found."""
+        return self._figure()
 
     def summary(self) -> str:
         return "Each round is attacked afresh, with a new seed. Round 0 is the model as given."
@@ -59,11 +83,12 @@ class Hardening(Result):
         return self.rounds.copy()
 
 
+@task_may_come_second
 def harden(
     model: Model,
-    task: Task | str | None = None,
-    failures: Sequence[Any] = (),
+    failures: Iterable[Failure | Inputs] = (),
     *,
+    task: TaskChoice = None,
     rounds: int = 3,
     steps: int = 400,
     rate: float = 0.001,
@@ -71,36 +96,92 @@ def harden(
     seed: int = 0,
     progress: bool = True,
 ) -> Hardening:
-    """Attack a copy of the model, train it on all failures so far and on fresh data, and repeat.
+    """Make a model's failures milder and rarer, by training a copy on them.
 
-    `failures` adds failures or inputs of your own. Where inputs can be listed, each round is also
-    verified on the million shortest.
+    Each round attacks the model, and then trains it on all failures so far and on fresh data.
+    Where inputs can be listed, each round is also verified on the million shortest.
+    `harden(model, task, failures)` works too.
+
+    >>> import interp
+    >>> task = interp.get_task("first-unique", letters="ab", seq_len=4)
+    >>> model = interp.train(task, steps=1, progress=False)
+    >>> found = interp.find_adversarial(model, budget=50)
+    >>> hardened = harden(model, found, rounds=1, steps=20, budget=50, progress=False).model
+    >>> interp.evaluate(hardened).loss < interp.evaluate(model).loss
+    True
+
+    Args:
+        model: One that a checkpoint could hold, so without hooks. It is left as it is.
+        failures: Failures or inputs of your own, to train on beside those that are found.
+        task: Gives the data and the answers. Default: that of the failures, or the model's own.
+        rounds: How many times to attack and train.
+        steps: Training steps in each round.
+        rate: The learning rate.
+        budget: How many inputs each attack may run, as in `find_adversarial`.
+        seed: The same seed gives the same attacks and batches.
+        progress: Whether to show a bar while training.
+
+    Returns:
+        The hardened copy as `.model`, and each round's measurements as `.rounds`.
     """
-    task, origin = task_for(model, task), record_of(model).training
+    failures = _as_sequence(failures)
+    family = family_for(model, task, failures)
+    task = family.require_task()
     require_count("rounds", rounds)
-    if sites := hooked_sites(model):
-        raise UnsupportedError(f"The copy to be trained would lack the hooks at {sites[0]}.")
-    try:
-        describe_whole(family_of(model))
-    except CheckpointError as error:
-        raise UnsupportedError(f"This model cannot be copied for training: {error}") from error
-    hard, rows = (
-        [row for given in failures for row in task_inputs(model, task, given, labelled=False)],
-        [],
-    )
-    max_len = task.longest_within(VERIFIED_INPUTS)
+    _require_copyable(family)
+    origin = record_of(model).training
+    hard: list[Tensor] = []
+    for given in failures:
+        hard.extend(task_inputs(family, task, given, labelled=False))
+
+    rows = []
     for done in range(rounds + 1):
-        found = find_adversarial(model, task, budget=budget, seed=seed + done)
-        row = {"round": done, "accuracy": evaluate(model, task).accuracy, "found": len(found)}
-        rows.append(row | found.measures())
-        if (proof := verify_if_possible(model, task, max_len)) is not None:
-            rows[-1][f"failures to length {max_len}"] = sum(proof.failures_by_length.values())
-            hard += [failure.toks[0] for failure in proof.examples]
-        hard += [failure.toks[0] for failure in found]
+        measurements, found = _attack(model, task, budget, seed + done)
+        rows.append({"round": done, **measurements})
+        hard.extend(failure.toks[0] for failure in found)
         if done == rounds or not hard:
             break
-        recipe = _FineTuning(task=task, model=model, hard=hard, steps=steps, rate=rate, warmup=20)
-        model = train(recipe, seed + done, device=device_of(model), progress=progress)
-        training = {**record_of(model).training, "round": done + 1, "hardened_from": dict(origin)}
-        model.interp_record = replace(record_of(model), training=training)
+        recipe = _FineTuning(
+            task=task, model=model, hard=hard, steps=steps, rate=rate, warmup=WARMUP_STEPS
+        )
+        model = train(recipe, seed + done, device=family.device, progress=progress)
+        lineage = {"round": done + 1, "hardened_from": dict(origin)}
+        update_record(model, training={**record_of(model).training, **lineage})
     return Hardening(model, pd.DataFrame(rows))
+
+
+def _as_sequence(failures: Iterable[Inputs]) -> Sequence[Inputs]:
+    """Something that can be read twice."""
+    if isinstance(failures, Sequence):
+        return failures
+    try:
+        return list(failures)
+    except TypeError as error:
+        kind = type(failures).__name__
+        raise InputError(f"Expected a list of failures or inputs, got {kind}.") from error
+
+
+def _require_copyable(family: Family) -> None:
+    if family.hooks.users_places:
+        raise UnsupportedError(
+            f"The copy to be trained would lack the hooks at {family.hooks.in_words}."
+        )
+    try:
+        describe_whole(family)
+    except CheckpointError as error:
+        raise UnsupportedError(f"This model cannot be copied for training: {error}") from error
+
+
+def _attack(
+    model: Model, task: Task, budget: int, seed: int
+) -> tuple[dict[str, float], list[Failure]]:
+    """How well a model does, and the failures that were met on the way."""
+    found = find_adversarial(model, task, budget=budget, seed=seed)
+    accuracy = evaluate(model, task).accuracy
+    measurements = {"accuracy": accuracy, "found": len(found), **found.measures()}
+    max_len = task.longest_within(VERIFIED_INPUTS)
+    proof = verify_if_possible(model, task, max_len)
+    if proof is None:
+        return measurements, list(found)
+    measurements[f"failures to length {max_len}"] = sum(proof.failures_by_length.values())
+    return measurements, [*proof.examples, *found]

@@ -1,34 +1,31 @@
 """A verification's progress, and the file that it is resumed from.
 
 Saved counts are a proof only for the same model and task. So the file holds a digest of the model's
-weights, config and hooks, its logits on some inputs, and a digest of every answer judged so far.
+weights, settings and hooks, its logits on some inputs, and a digest of every answer judged so far.
 """
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import torch
+from einops import reduce
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.adversarial.answer_keys import AnswerKey
-from interp.adversarial.enumeration import Enumerator, LooksAhead, Tally
+from interp.adversarial.enumeration import Enumerator, LooksAhead, logits_of
+from interp.adversarial.shards import Shard, shards_of
+from interp.adversarial.tallies import Tally
+from interp.adversarial.tree import token_choices
 from interp.errors import InputError
 from interp.files import PathLike, require_writable, write_atomically
 from interp.fingerprints import code_of, digest, settings_of
-from interp.legacy.exactness import agree
-from interp.legacy.hooks import hooked_sites, users_hooks
-from interp.legacy.inputs import as_tokens
-from interp.legacy.running import rows_per_chunk, run_cached
 from interp.limits import LOGIT_ELEMENTS
-from interp.models.transformer.config_fields import IRRELEVANT, fields_of
-from interp.models.transformer.masks import masks_of
-from interp.models.transformer.versions import Model
-
-Shard = tuple[tuple[int, ...], range]
-"""The letters that some inputs begin with, and their lengths."""
+from interp.models.exactness import agree
+from interp.models.family import Family
 
 PROBED_INPUTS = 256
 
@@ -37,14 +34,21 @@ class Progress:
     """Shards finish in order, so progress is a count of them and their tallies."""
 
     def __init__(self, enumerator: Enumerator) -> None:
-        self.enumerator, self.done = enumerator, 0
+        self.enumerator = enumerator
+        self.done = 0
         self.tallies = {length: Tally() for length in enumerator.lengths}
 
     @property
     def inputs(self) -> int:
-        return sum(tally.inputs for length, tally in self.tallies.items() if length)
+        """How many have been judged. The prefix alone, at length 0, is not one."""
+        return sum(tally.inputs for length, tally in self.tallies.items() if length > 0)
+
+    def remaining(self) -> Iterator[Shard]:
+        """The shards that are still to do."""
+        return itertools.islice(shards_of(self.enumerator), self.done, None)
 
     def add(self, shard: Shard, tallies: dict[int, Tally]) -> None:
+        """Count the next shard as done."""
         for length, tally in tallies.items():
             self.tallies[length].add(tally)
         self.done += 1
@@ -53,53 +57,24 @@ class Progress:
 class SavedProgress(Progress):
     """Progress that starts from a file, if there is one, and is written to it after each shard."""
 
-    def __init__(
-        self, enumerator: Enumerator, model: Model, path: PathLike, shards: Iterable[Shard]
-    ) -> None:
+    def __init__(self, enumerator: Enumerator, family: Family, path: PathLike) -> None:
         super().__init__(enumerator)
+        self.family = family
         self.file = require_writable(path)
-        self.run = _describe_run(model, enumerator)
-        self.probe = _probe(model, enumerator)
+        self.run = _digest_of_run(family, enumerator.max_len)
+        self.probe = _probe(family, enumerator.max_len)
         self.answers = ""
         """A digest of the task's answers in the shards that are done."""
         if self.file.exists():
             try:
-                self._resume(json.loads(self.file.read_bytes()), model, shards)
+                self._resume(json.loads(self.file.read_bytes()))
             except (OSError, ValueError, KeyError, TypeError) as error:
                 message = f"Cannot resume from {self.file}: {error}. Name a new file."
                 raise InputError(message) from error
 
-    def _resume(self, saved: Any, model: Model, shards: Iterable[Shard]) -> None:
-        if saved["run"] != self.run:
-            raise ValueError("it is from another model, task or max_len")
-        if not agree(model, torch.tensor(saved["probe"]), self.probe):
-            raise ValueError("it is from another model, or one with other hooks")
-        for shard in itertools.islice(shards, saved["done"]):
-            self._note_answers(shard)
-        if saved["answers"] != self.answers:
-            raise ValueError("it is from another task: some answers have changed")
-        # A run judges last answers only, until it finds that something looks ahead.
-        if self.enumerator.last_only and not saved["last_only"]:
-            raise LooksAhead  # The saved run has already found that.
-        if saved["last_only"] and not self.enumerator.last_only:
-            self.answers = ""  # This run has just found it, so the saved counts are of no use.
-            return
-        for length, tally in saved["tallies"].items():
-            self.tallies[int(length)] = Tally(**tally | {"worst": [*map(tuple, tally["worst"])]})
-        self.done = int(saved["done"])
-
-    def _note_answers(self, shard: Shard) -> None:
-        (stem, lengths), task = shard, self.enumerator.task
-        start, letters = torch.tensor([*task.prefix, *stem]).long(), torch.tensor(task.alphabet)
-        for length in (each for each in lengths if each and each in self.tallies):
-            choices = [*start[:, None], *[letters] * (length - len(stem))]
-            toks = torch.cartesian_prod(*choices).view(-1, len(choices))
-            for some in toks.split(max(1, LOGIT_ELEMENTS // (toks.shape[1] * len(task.outputs)))):
-                self.answers = digest(self.answers, AnswerKey(task, some).table)
-
     def add(self, shard: Shard, tallies: dict[int, Tally]) -> None:
         super().add(shard, tallies)
-        self._note_answers(shard)
+        self.answers = self._with_answers_of(shard, self.answers)
         saved = {
             "run": self.run,
             "probe": self.probe.tolist(),
@@ -110,34 +85,75 @@ class SavedProgress(Progress):
         }
         write_atomically(self.file, json.dumps(saved))
 
+    def _resume(self, saved: dict[str, Any]) -> None:
+        self._require_same_run(saved)
+        # A run judges last answers only, until it finds that something looks ahead.
+        if self.enumerator.last_only and not saved["last_only"]:
+            raise LooksAhead  # The saved run has already found that.
+        if saved["last_only"] and not self.enumerator.last_only:
+            return  # This run has just found it, so the saved counts are of no use.
+        for length, fields in saved["tallies"].items():
+            worst = [tuple(example) for example in fields["worst"]]  # JSON has made them lists.
+            self.tallies[int(length)] = Tally(**fields | {"worst": worst})
+        self.answers = saved["answers"]
+        self.done = int(saved["done"])
 
-def _describe_run(model: Model, enumerator: Enumerator) -> str:
-    task = enumerator.task
-    inputs = enumerator.lengths[-1], [*task.vocab], [*task.prefix], [*task.alphabet]
-    config = {k: v for k, v in sorted(fields_of(model.cfg).items()) if k not in IRRELEVANT}
-    hooks = (
-        hooked_sites(model),
-        _describe_hooks(model, task.uniform(2, enumerator.lengths[-1], torch.Generator())),
-    )
-    return digest(inputs, config, masks_of(model), hooks, *model.parameters())
+    def _require_same_run(self, saved: dict[str, Any]) -> None:
+        if saved["run"] != self.run:
+            raise ValueError("it is from another model, task or max_len")
+        if not agree(self.family, torch.tensor(saved["probe"]), self.probe):
+            raise ValueError("it is from another model, or one with other hooks")
+        answers = ""
+        for shard in itertools.islice(shards_of(self.enumerator), saved["done"]):
+            answers = self._with_answers_of(shard, answers)
+        if saved["answers"] != answers:
+            raise ValueError("it is from another task: some answers have changed")
+
+    def _with_answers_of(self, shard: Shard, answers: str) -> str:
+        """A digest of `answers`, itself a digest, and of the task's answers in one more shard."""
+        task = self.enumerator.task
+        for length in shard.lengths:
+            if length == 0 or length not in self.tallies:
+                continue
+            choices = token_choices(task, shard.stem, length)
+            toks = torch.cartesian_prod(*choices).view(-1, len(choices))
+            step = max(1, LOGIT_ELEMENTS // (len(choices) * len(task.outputs)))
+            for chunk in toks.split(step):
+                answers = digest(answers, AnswerKey(task, chunk).table)
+        return answers
 
 
-def _describe_hooks(model: Model, toks: Tensor) -> list[str]:
+def _digest_of_run(family: Family, max_len: int) -> str:
+    """Of which inputs are run, and of all that decides what the model does with them."""
+    task = family.require_task()
+    inputs = (max_len, list(task.vocab), list(task.prefix), list(task.alphabet))
+    sample = task.uniform(2, max_len, torch.Generator())
+    hooks = (family.hooks.users_places, _digests_of_hooks(family, sample))
+    return digest(inputs, family.settings(), hooks, *family.model.parameters())
+
+
+def _digests_of_hooks(family: Family, toks: Int[Tensor, "batch pos"]) -> list[str]:
     """Each hook's code and settings. A value that a run changes, such as a counter, is neither."""
-    hooks = users_hooks(model)
-    before = [settings_of(hook) for hook in hooks]
-    run_cached(model, as_tokens(model, toks), ())
-    described = []
-    for hook, earlier in zip(hooks, before, strict=True):
-        steady = [old for old, new in zip(earlier, settings_of(hook), strict=False) if old == new]
-        described.append(digest(*code_of(hook), steady))
-    return sorted(described)
+    hooks = family.hooks.users_functions()
+    settings_before = [settings_of(hook) for hook in hooks]
+    family.run(toks.to(family.device))
+    digests = []
+    for hook, before in zip(hooks, settings_before, strict=True):
+        after = settings_of(hook)
+        steady = [old for old, new in zip(before, after, strict=False) if old == new]
+        digests.append(digest(*code_of(hook), steady))
+    return sorted(digests)
 
 
-def _probe(model: Model, enumerator: Enumerator) -> Tensor:
+def _probe(family: Family, max_len: int) -> Float[Tensor, " batch"]:
     """One number for each of some random inputs, which depends on all of its logits."""
-    task, generator = enumerator.task, torch.Generator().manual_seed(0)
-    toks = as_tokens(model, task.uniform(PROBED_INPUTS, enumerator.lengths[-1], generator))
+    task = family.require_task()
+    generator = torch.Generator().manual_seed(0)
+    toks = task.uniform(PROBED_INPUTS, max_len, generator)
     weights = torch.randn(toks.shape[1], len(task.outputs), generator=generator)
-    chunks = (run_cached(model, some, ())[0] for some in toks.split(rows_per_chunk(model, toks)))
-    return torch.cat([(logits.cpu().float() * weights).sum((1, 2)) for logits in chunks])
+    sums = []
+    for chunk in toks.split(family.rows_per_chunk(toks)):
+        logits = logits_of(family, chunk).float()
+        answering = logits.shape[1]
+        sums.append(reduce(logits * weights[-answering:], "batch answering out -> batch", "sum"))
+    return torch.cat(sums)

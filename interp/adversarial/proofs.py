@@ -4,23 +4,34 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from interp.adversarial.enumeration import Tally
 from interp.adversarial.failures import Failure, Failures
-from interp.results import Result
+from interp.adversarial.tallies import Tally
+from interp.results import Figure, Result
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verification(Result):
-    """Exact counts over every input up to a length."""
+    """Exact counts over every input up to a length.
+
+    >>> import interp
+    >>> proof = interp.verify(interp.load_model("first-unique"), max_len=2, progress=False)
+    >>> proof.lengths["inputs"].tolist(), proof.smallest_margin > 0, proof.worst
+    ([10, 100], True, None)
+
+    Attributes:
+        lengths: For each length: its inputs, answers judged, failures, near ties and smallest
+            margin.
+        examples: The worst few failures of each length, run again on the model itself.
+        last_only: Whether each input was judged at its last position only, because its earlier
+            answers are those of shorter inputs.
+        prefix: The same counts for the answers in the task's prefix. They are judged apart if
+            `last_only` holds, since no input's last position stands for them.
+    """
 
     lengths: pd.DataFrame
-    """For each length: its inputs, answers judged, failures, near ties and smallest margin."""
     examples: Failures
-    """The worst few failures of each length, run again on the model itself."""
     last_only: bool
-    """Whether each input was judged at its last position, its others being shorter inputs' too."""
     prefix: Tally
-    """The answers given in the task's prefix, if no input's last position stands for them."""
 
     @property
     def judged(self) -> int:
@@ -30,16 +41,19 @@ class Verification(Result):
     @property
     def failures_by_length(self) -> dict[int, int]:
         """It is never all zeros if anything fails: a failure in the prefix alone is at length 0."""
-        lengths, failures = (self.lengths[name].tolist() for name in ("length", "failures"))
-        counts = dict(zip(lengths, failures, strict=True))
-        return {0: 1} | counts if self.prefix.failures and not any(failures) else counts
+        counts = self.lengths.set_index("length")["failures"].to_dict()
+        if self.prefix.failures and not any(counts.values()):
+            return {0: 1} | counts
+        return counts
 
     @property
     def smallest_margin(self) -> float:
+        """That of the worst failure, or of the closest call if nothing fails."""
         return min(float(self.lengths["smallest_margin"].min()), self.prefix.smallest_margin)
 
     @property
     def worst(self) -> Failure | None:
+        """The failure with the smallest margin."""
         return self.examples[0] if self.examples else None
 
     @property
@@ -47,25 +61,33 @@ class Verification(Result):
         """The worst of the shortest failures."""
         return min(self.examples, key=lambda failure: failure.toks.numel(), default=None)
 
+    def plot(self) -> Figure:
+        """Bars of the share of all inputs that fail at each length, labelled with their number."""
+        return self._figure()
+
     def summary(self) -> str:
         inputs, failures = self.lengths[["inputs", "failures"]].sum()
-        lengths = self.lengths["length"].tolist()
-        which = f"up to length {lengths[-1]}"
-        if len(lengths) < lengths[-1]:
-            which = f"of length {', '.join(map(str, lengths))} (the task labels no others)"
         where = "each input's last" if self.last_only else "every answer that counts"
         text = (
-            f"{failures:,} of all {inputs:,} inputs {which} fail, with {self.judged:,} answers "
-            f"judged: {where}."
+            f"{failures:,} of all {inputs:,} inputs {self._lengths_in_words()} fail, with "
+            f"{self.judged:,} answers judged: {where}."
         )
         if self.prefix.failures:
             text += " But the model is already wrong in the prefix, which every input begins with."
-        for name, x in (("shortest", self.shortest), ("worst", self.worst)):
-            text += f" The {name} is {x.text} ({x.predicted} for {x.expected})." if x else ""
+        for name, failure in {"shortest": self.shortest, "worst": self.worst}.items():
+            if failure is not None:
+                mistake = f"{failure.predicted} for {failure.expected}"
+                text += f" The {name} is {failure.text} ({mistake})."
         return f"{text} The smallest margin is {self.smallest_margin:.3g}."
+
+    def _lengths_in_words(self) -> str:
+        lengths = self.lengths["length"].tolist()
+        if len(lengths) == lengths[-1]:
+            return f"up to length {lengths[-1]}"
+        return f"of length {', '.join(map(str, lengths))} (the task labels no others)"
 
     def to_frame(self) -> pd.DataFrame:
         return self.lengths.copy()
 
     def measures(self) -> dict[str, float]:
-        return {f"length {length}": n for length, n in self.failures_by_length.items()}
+        return {f"length {length}": count for length, count in self.failures_by_length.items()}

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import interp
-from interp.adversarial import enumeration
 from interp.errors import InputError
+from interp.models.transformer import siblings
 from interp.tasks.base import Answers
 from tests.helpers import VARIANTS, RunningMax, random_model
 
@@ -105,7 +105,7 @@ def brute_force(model, task, max_len):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_tasks_and_models(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr("interp.adversarial.verification.SHARD_INPUTS", rng.choice([4, 20, 1000]))
+    monkeypatch.setattr("interp.adversarial.shards.SHARD_INPUTS", rng.choice([4, 20, 1000]))
     label, counts = rng.choice([*LABELS, "largest so far"]), rng.choice([*COUNTS])
     task = make_task(label, counts, rng.choice([(), (6,)]), several=rng.random() < 0.3)
     variant = rng.choice([name for name in VARIANTS if name != "classifier"])
@@ -170,13 +170,13 @@ def test_a_hook_that_holds_float32_tensors():
 
 
 def test_a_faulty_kernel_is_not_believed(monkeypatch):
-    step, model, task = enumeration.sibling_step, random_model(), make_task()
+    step, model, task = siblings.sibling_step, random_model(), make_task()
 
     def faulty(layer, resid, past, hidden):
         after, keys_and_values = step(layer, resid, past, hidden)
         return after.flip(-1) if past.shape[3] == 2 else after, keys_and_values
 
-    monkeypatch.setattr(enumeration, "sibling_step", faulty)
+    monkeypatch.setattr(siblings, "sibling_step", faulty)
     assert verify(model, task, max_len=4).failures_by_length == brute_force(model, task, 4)[0]
 
 
@@ -244,7 +244,7 @@ def test_a_resume_file_is_for_one_model_and_task(tmp_path, first, second, task):
 
 
 def test_resuming_a_task_that_looks_ahead(tmp_path, monkeypatch):
-    monkeypatch.setattr("interp.adversarial.verification.SHARD_INPUTS", 4)
+    monkeypatch.setattr("interp.adversarial.shards.SHARD_INPUTS", 4)
     model, task = random_model(), make_task("rarely ahead")
     for _ in range(2):
         proof = verify(model, task, max_len=5, resume=tmp_path / "progress.json")

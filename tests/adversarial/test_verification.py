@@ -1,5 +1,7 @@
+import io
 import itertools
 import multiprocessing
+import pickle
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
@@ -45,7 +47,7 @@ def verify(*args, **options):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr("interp.adversarial.verification.SHARD_INPUTS", 100)
+    monkeypatch.setattr("interp.adversarial.shards.SHARD_INPUTS", 100)
     monkeypatch.setattr("interp.limits.CHUNK_ELEMENTS", 2000)
 
 
@@ -126,6 +128,23 @@ def test_executors_give_the_same_counts(kind, small_shards):
             model, task, max_len=4, executor=pool.get_executor() if kind == "dask" else pool
         )
     assert proof.failures_by_length == brute_force(model, task, 4)
+
+
+def test_with_a_fast_pass_workers_are_not_sent_the_model(model):
+    sent = set()
+
+    class Watching(pickle.Pickler):
+        def persistent_id(self, part):
+            sent.add(type(part))
+
+    class Pool(ThreadPoolExecutor):
+        def submit(self, *work):
+            Watching(io.BytesIO()).dump(work)
+            return super().submit(*work)
+
+    with Pool(1) as pool:
+        verify(model, max_len=2, executor=pool)
+    assert Enumerator in sent and not any(issubclass(kind, torch.nn.Module) for kind in sent)
 
 
 def test_an_interrupted_run_resumes(tmp_path, small_shards, monkeypatch):
