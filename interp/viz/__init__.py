@@ -1,6 +1,16 @@
-"""Pictures: a figure for every result, attention views, graph maps, the explorer and the report."""
+"""Pictures: a figure for every result, attention views, graph maps, the explorer and the report.
 
-from interp.viz.figures import circuit_diagram, failures, search, transformers  # noqa: F401
-from interp.viz.figures.charts import plot
+Importing a module of figures registers them with `plot`.
+"""
+
+from interp.viz.figures import (  # noqa: F401
+    circuit_diagram,
+    failures,
+    generic,
+    search,
+    transformers,
+    witness_diagram,
+)
+from interp.viz.figures.registry import plot
 
 __all__ = ["plot"]

@@ -1,11 +1,13 @@
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import interp
 from interp.errors import InputError, TooLargeError
+from interp.models.records import update_record
 from interp.viz.explorers.search import ADD_EDGE
 from interp.viz.figures.graph_layout import lay_out
 from interp.viz.figures.graph_map import VERTICES
@@ -102,3 +104,34 @@ def test_a_report_says_what_it_cannot_show(tmp_path, task):
     page = interp.report(random_model("rotary"), tmp_path / "r.html", task).read_text()
     assert "Not shown: A position-free QK circuit" in page and "Attribution of the logit" in page
     assert ("Where it breaks" in page) == (task is not None)
+
+
+def test_a_group_that_is_not_a_number_is_a_series_of_its_own(propagator):
+    result = interp.evaluate(propagator, size=10, lookaheads=[2, 3])
+    assert [(x.name, list(x.x)) for x in result.plot().data] == [
+        ("test sets", [2, 3]),
+        ("random", [0]),
+    ]
+    named = replace(result, groups=result.groups.assign(lookahead=["easy", "hard", "odd"]))
+    assert [x.name for x in named.plot().data] == ["easy", "hard", "odd"]
+
+
+def test_the_explorer_takes_a_task(propagator):
+    view = interp.explore(propagator, task=interp.get_task("search", vertices=9))
+    assert view.question.size <= 9 and view.question.lookahead == 4
+    with pytest.raises(InputError, match="not first-unique"):
+        interp.explore(propagator, view.question, task="first-unique")
+
+
+def test_attention_is_read_by_the_task_given():
+    view = interp.show_attention(random_model(), toks="3154", task=RunningMax())
+    assert '"answers": [["3", "3", "5", "5"]]' in view.html
+
+
+def test_the_explorer_runs_a_transformer_that_records_no_task():
+    model = interp.load_model("search-transformer")
+    task = interp.record_of(model).task
+    update_record(model, task=None)
+    view = interp.explore(model, "E 1 2 E 2 3 E 1 4 Q 1 3 P 1", task=task)
+    view.drive()
+    assert "Arrived in 2 steps" in view.status.value

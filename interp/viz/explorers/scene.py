@@ -1,56 +1,106 @@
 """What the explorer shows for one question, from a live run of the model. No widgets here."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.graphs.depth import depth_readout
+from interp.graphs.depth import DepthReadout, depth_readout
 from interp.graphs.routes import pose, vertex_logits
 from interp.graphs.walks import walk_attribution
+from interp.models.family import Model
 from interp.models.pair.model import PairModel
-from interp.models.transformer.versions import Model
 from interp.results import Labelled
-from interp.tasks.search.layout import size_of
 from interp.tasks.search.question import Edge, Question
+from interp.tasks.search.task import SearchTask
 from interp.viz.figures.search import walk_glow
+
+TOKENS_PER_EDGE = len(["E", "u", "v"])
+QUERY_TOKENS = len(["Q", "start", "goal", "P"])
 
 
 @dataclass(frozen=True)
 class Scene:
+    """A model's work on one question, in the steps that a slider moves through.
+
+    Attributes:
+        logits: Each vertex's, as the next one.
+        slider: What the steps are. Empty if there is only one.
+        glow: Each vertex's shade at each step.
+        pairs: A pair model's read-out on all pairs, at each step or once for all of them.
+        notes: What each edge shows when the pointer is over it.
+    """
+
     logits: Labelled
     slider: str
     glow: Float[Tensor, "step vertex"]
-    """Each vertex's shade at each place of the slider."""
     pairs: Float[Tensor, "_step vertex vertex"] | None
-    """The all-pairs read-out, for each place of the slider or for all of them."""
     notes: dict[Edge, str]
 
+    @property
+    def vertices(self) -> Sequence[Hashable]:
+        return self.logits.axes["vertex"]
 
-def stage(model: Model, question: Question) -> Scene:
-    _, toks, names, ids = pose(model, question)
-    token, slot = dict(zip(names, ids, strict=True)), {name: i for i, name in enumerate(names)}
-    first = 3 * (size_of(toks.shape[1]) - len(question.edges)) + 1 - len(question.path)
-    notes = {
-        (u, v): f"<br>tokens E {token[u]} {token[v]}, from position {first + 3 * index}"
-        for index, (u, v) in enumerate(question.edges)
-    }
+    @property
+    def answer(self) -> Hashable:
+        return self.vertices[int(self.logits.values.argmax())]
+
+    @property
+    def last_step(self) -> int:
+        return len(self.glow) - 1
+
+    def glow_at(self, step: int) -> dict[Hashable, float]:
+        return dict(zip(self.vertices, self.glow[step].tolist(), strict=True))
+
+
+def stage(model: Model, question: Question, task: SearchTask) -> Scene:
+    """Run the model, and keep as much of its work as can be shown on a map."""
+    notes = _token_notes(model, question, task)
     if not isinstance(model, PairModel):
         logits = vertex_logits(model, question)
-        return Scene(logits, "", logits.values.softmax(0)[None], None, notes)
+        glow = logits.values.softmax(-1)[None]
+        return Scene(logits, slider="", glow=glow, pairs=None, notes=notes)
+
     readout = depth_readout(model, question)
-    rows = readout.logits.values
-    logits = Labelled("Logit of the next vertex", rows[-1], {"vertex": names})
+    logits = _last_logits(readout)
     if model.cfg.join != "propagator" or len(model.blocks) > 1:
-        return Scene(logits, "layers run", rows.softmax(1), readout.values, notes)
+        glow = readout.logits.values.softmax(-1)
+        return Scene(logits, slider="layers run", glow=glow, pairs=readout.values, notes=notes)
+
     walks = walk_attribution(model, question)
-    ends = [[slot[edge[end]] for edge in question.edges] for end in (0, 1)]
-    forward, backward = (
-        g[ends[0], ends[1]].tolist() for g in (walks.gates.values, walks.gates.values.T)
-    )
-    for edge, along, against in zip(question.edges, forward, backward, strict=True):
-        notes[edge] += (
-            f"<br>channel {walks.channel} gates: {along:.2g} along, {against:.2g} against"
-        )
+    for edge, note in _gate_notes(question, walks.gates, walks.channel).items():
+        notes[edge] += note
     glow = walk_glow(walks.by_length.values.cumsum(0))
-    return Scene(logits, "walk length", glow, readout.values[-1:], notes)
+    return Scene(logits, slider="walk length", glow=glow, pairs=readout.values[-1:], notes=notes)
+
+
+def _last_logits(readout: DepthReadout) -> Labelled:
+    by_depth = readout.logits
+    axes = {"vertex": by_depth.axes["vertex"]}
+    return Labelled("Logit of the next vertex", by_depth.values[-1], axes)
+
+
+def _token_notes(model: Model, question: Question, task: SearchTask) -> dict[Edge, str]:
+    """Each edge's tokens and their place. An input is padding, edges, the query and the path."""
+    posed = pose(model, question)
+    token = dict(zip(posed.names, posed.ids, strict=True))
+    end_of_edges = posed.toks.shape[1] - len(question.path) - QUERY_TOKENS
+    position = end_of_edges - TOKENS_PER_EDGE * len(question.edges)
+    notes = {}
+    for u, v in question.edges:
+        notes[u, v] = f"<br>tokens E {token[u]} {token[v]}, from position {position}"
+        position += TOKENS_PER_EDGE
+    return notes
+
+
+def _gate_notes(question: Question, gates: Labelled, channel: int) -> dict[Edge, str]:
+    """How open the gate along each edge is, and the one against it."""
+    slot = {vertex: index for index, vertex in enumerate(gates.axes["u"])}
+    values = gates.values.cpu().numpy()
+    notes = {}
+    for u, v in question.edges:
+        along = values[slot[u], slot[v]]
+        against = values[slot[v], slot[u]]
+        notes[u, v] = f"<br>channel {channel} gates: {along:.2g} along, {against:.2g} against"
+    return notes

@@ -7,43 +7,49 @@ from interp.adversarial.failures import Failures
 from interp.adversarial.hardening import Hardening
 from interp.adversarial.proofs import Verification
 from interp.results import Curves
-from interp.viz.figures.charts import RED, bars, lines, plot, styled
+from interp.viz.figures.charts import bars, lines
+from interp.viz.figures.registry import plot
+from interp.viz.figures.style import RED, styled
 
 
 @plot.register
 def _failures(result: Failures) -> go.Figure:
+    """How many there are of each kind. If there are none, only a title that says so."""
     if not result:
-        return styled(go.Figure(), result.summary(), 120)
+        return styled(go.Figure(), result.summary(), height=120)
     groups = result.groups()
-    return bars("Failures by kind", [*groups["kind"]], "kind", {"count": [*groups["count"]]})
+    return bars("Failures by kind", list(groups["kind"]), "kind", {"count": list(groups["count"])})
 
 
 @plot.register
 def _explanation(result: Explanation) -> go.Figure:
+    """Each part of the logit difference, on the failure and on the nearest correct input."""
     rows = result.to_frame()
-    series = {"failure": [*rows["failure"]], "nearest correct input": [*rows["nearest"]]}
-    return bars(f"{result.title}, by path", [*rows["path"]], "path", series)
+    series = {"failure": list(rows["failure"]), "nearest correct input": list(rows["nearest"])}
+    return bars(f"{result.title}, by path", list(rows["path"]), "path", series)
 
 
 @plot.register
 def _verification(result: Verification) -> go.Figure:
+    """The share of each length's inputs that fail, with their number above the bar."""
     rows = result.lengths
-    counts = [f"{failures:,}" for failures in rows["failures"]]
-    share = rows["failures"] / rows["inputs"]
-    bar = go.Bar(
+    figure = go.Figure()
+    figure.add_bar(
         x=rows["length"],
-        y=share,
-        text=counts,
+        y=rows["failures"] / rows["inputs"],
+        text=[f"{failures:,}" for failures in rows["failures"]],
         textposition="outside",
         marker_color=RED,
         cliponaxis=False,
     )
-    figure = go.Figure(bar).update_xaxes(title="length", dtick=1)
+    figure.update_xaxes(title="length", dtick=1)
     figure.update_yaxes(title="share of all inputs", tickformat="~%", rangemode="nonnegative")
-    return styled(figure, "Failures by length, over every input", 340)
+    return styled(figure, "Failures by length, over every input", height=340)
 
 
 @plot.register
 def _hardening(result: Hardening) -> go.Figure:
+    """The worst margin that a fresh attack finds in each round."""
     frame = result.rounds.assign(attack="fresh")
-    return lines(Curves("The worst failure found", frame, "round", "worst margin", "attack"))
+    title = "The worst failure found"
+    return lines(Curves(title, frame, x="round", y="worst margin", series="attack"))

@@ -1,95 +1,96 @@
 """Where each vertex goes on a map.
 
-Edges run left to right, each chain keeps to one lane, and long graphs wind back and forth like
-lines of a ploughed field. A graph with too many lanes for that is bent into a ring.
+The graph is put on a grid, which is then made to fit the page. A long grid winds back and forth
+like the lines of a ploughed field, and one with too many lanes for that is bent into a ring.
 """
 
-import itertools
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 
-import networkx as nx
-
 from interp.tasks.search.question import Question
+from interp.viz.figures.graph_grid import Cells, on_a_grid
 
-MOST_COLUMNS, MOST_LANES = 27, 30
 Places = dict[Hashable, tuple[float, float]]
+"""Each vertex's x and y, where y runs down the page."""
 
-
-def _lanes(question: Question) -> dict[Hashable, tuple[int, int]]:
-    graph, tree = question.to_networkx(), nx.DiGraph()
-    tree.add_edges_from(nx.bfs_edges(graph, question.start))
-    column = nx.shortest_path_length(tree, question.start)
-    for root in (question.start, *graph):
-        queue = list(column) if root == question.start else [root] * (root not in column)
-        column.setdefault(root, 0)
-        tree.add_node(root)
-        for vertex in queue:
-            for other in nx.all_neighbors(graph, vertex):
-                if other not in column:
-                    column[other] = column[vertex] + (1 if graph.has_edge(vertex, other) else -1)
-                    tree.add_edge(vertex, other)
-                    queue.append(other)
-    order, height = list(nx.topological_sort(tree)), dict[Hashable, int]()
-    for vertex in reversed(order):
-        height[vertex] = 1 + max((height[child] for child in tree[vertex]), default=0)
-    lane: dict[Hashable, int] = {}
-    taken: set[tuple[int, int]] = set()
-    for vertex in sorted(order, key=lambda vertex: -height[vertex]):
-        chain = [] if vertex in lane else [vertex]
-        while chain and (
-            onward := [
-                v for v in tree[chain[-1]] if all(column[v] != column[u] for u in chain[-2:])
-            ]
-        ):
-            chain.append(max(onward, key=height.__getitem__))
-        near = next((lane[parent] for parent in tree.predecessors(vertex)), 0)
-        nearest_first = (near + way * step for step in itertools.count() for way in (1, -1))
-        free = next(x for x in nearest_first if all((column[v], x) not in taken for v in chain))
-        lane |= dict.fromkeys(chain, free)
-        taken |= {(column[v], free) for v in chain}
-    left, top = min(column.values()), min(lane.values())
-    return {vertex: (column[vertex] - left, lane[vertex] - top) for vertex in graph}
+MOST_COLUMNS = 27
+MOST_LANES = 30
+STRETCHED_WIDTH = 16
+MOST_STRETCH = 2
+BAND_GAP = 0.6
+TURN_GAP = 0.45
+RING_GAP = 1.2
+LANES_PER_RADIUS = 8
+"""A ring has a hole in the middle, which grows by a unit for every so many lanes."""
 
 
 def lay_out(question: Question) -> Places:
     """Places that are at least about one unit apart."""
-    cells = _lanes(question)
-    columns, lanes = (1 + max(cell[axis] for cell in cells.values()) for axis in (0, 1))
+    cells = on_a_grid(question)
+    columns = 1 + max(cell.column for cell in cells.values())
+    lanes = 1 + max(cell.lane for cell in cells.values())
     if lanes > MOST_LANES:
-        hub, turn = cells[question.start][0], 2 * math.pi / lanes
-        radius = {
-            x: lanes / 8 + 1.2 * (x - hub if x > hub else columns - x) for x in range(columns)
-        }
-        ring = {
-            v: (radius[x] * math.cos(turn * y), radius[x] * math.sin(turn * y))
-            for v, (x, y) in cells.items()
-        }
-        return ring | {question.start: (0.0, 0.0)}
-    if columns <= MOST_COLUMNS:  # A short graph is stretched, which parts its slanting edges.
-        return {v: (x * max(1, min(2, 16 / columns)), float(y)) for v, (x, y) in cells.items()}
-    across = math.ceil(columns / math.ceil(columns / MOST_COLUMNS))
-    places, top = {}, 0.0
+        return _ring(cells, columns, lanes, centre=question.start)
+    if columns <= MOST_COLUMNS:
+        return _stretched(cells, columns)
+    return _wound(cells, columns)
+
+
+def _ring(cells: Cells, columns: int, lanes: int, centre: Hashable) -> Places:
+    """Lanes become spokes and columns circles. What lay left of the centre goes outermost."""
+    hub = cells[centre].column
+    angle_per_lane = 2 * math.pi / lanes
+    places = {}
+    for vertex, (column, lane) in cells.items():
+        circle = column - hub if column > hub else columns - column
+        radius = lanes / LANES_PER_RADIUS + RING_GAP * circle
+        angle = angle_per_lane * lane
+        places[vertex] = (radius * math.cos(angle), radius * math.sin(angle))
+    places[centre] = (0.0, 0.0)
+    return places
+
+
+def _stretched(cells: Cells, columns: int) -> Places:
+    """Widening a short graph parts its slanting edges."""
+    stretch = max(1, min(MOST_STRETCH, STRETCHED_WIDTH / columns))
+    return {vertex: (column * stretch, float(lane)) for vertex, (column, lane) in cells.items()}
+
+
+def _wound(cells: Cells, columns: int) -> Places:
+    """Bands of equal width, one under another. Every second one is turned upside down."""
+    bands = math.ceil(columns / MOST_COLUMNS)
+    across = math.ceil(columns / bands)
+    places: Places = {}
+    top = 0.0
     for band in range(math.ceil(columns / across)):
-        inside = {v: cell for v, cell in cells.items() if cell[0] // across == band}
-        used = sorted({y for _, y in inside.values()}, reverse=bool(band % 2))
-        for vertex, (x, y) in inside.items():
-            row = used.index(y)
-            places[vertex] = (across - 1 - x % across if band % 2 else x % across) + 0.0, top + row
-        top += len(used) + 0.6
-    return _round_turns(places, cells, across)
+        runs_back = band % 2 == 1
+        inside = {vertex: cell for vertex, cell in cells.items() if cell.column // across == band}
+        lanes = sorted({cell.lane for cell in inside.values()}, reverse=runs_back)
+        for vertex, (column, lane) in inside.items():
+            along = column % across
+            x = across - 1 - along if runs_back else along
+            places[vertex] = (float(x), top + lanes.index(lane))
+        top += len(lanes) + BAND_GAP
+    return _with_round_turns(places, cells, across)
 
 
-def _round_turns(places: Places, cells: dict[Hashable, tuple[int, int]], across: int) -> Places:
-    """Push the outer lanes further out at each turn."""
-    turns: dict[int, list[Hashable]] = {}
-    for vertex, (x, _) in cells.items():
-        if x % across == across - 1 or (x and x % across == 0):
-            turns.setdefault(x, []).append(vertex)
+def _with_round_turns(places: Places, cells: Cells, across: int) -> Places:
+    """Push the outer lanes further out at each turn, so that their edges do not overlap."""
+    in_column = defaultdict(list)
+    for vertex, cell in cells.items():
+        in_column[cell.column].append(vertex)
+
     moved = dict(places)
-    for x, vertices in turns.items():
-        way = 1 if (x - 1) // across % 2 == 0 else -1
-        inner_first = sorted(vertices, key=lambda v: places[v][1], reverse=x % across > 0)
+    for column, vertices in in_column.items():
+        enters_turn = column % across == across - 1
+        leaves_turn = column % across == 0 and column > 0
+        if not (enters_turn or leaves_turn):
+            continue
+        band_before_turn = (column - 1) // across
+        outward = 1 if band_before_turn % 2 == 0 else -1
+        inner_first = sorted(vertices, key=lambda vertex: places[vertex][1], reverse=enters_turn)
         for rank, vertex in enumerate(inner_first):
-            moved[vertex] = places[vertex][0] + way * 0.45 * rank, places[vertex][1]
+            x, y = places[vertex]
+            moved[vertex] = (x + outward * TURN_GAP * rank, y)
     return moved
