@@ -1,80 +1,104 @@
 """`report`: one self-contained page about a model."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from interp.errors import InputError, TooLargeError, UnsupportedError
 from interp.files import PathLike, require_writable, write_atomically
-from interp.legacy.inputs import as_tokens
-from interp.legacy.records import on_task, record_of
-from interp.legacy.running import run_cached
-from interp.models.pair.model import PairModel
-from interp.models.transformer.versions import Model
-from interp.tasks.base import Task
+from interp.models.family import Family, Model, TaskChoice, family_of
+from interp.models.records import record_of
+from interp.tasks.batch import Batch
 from interp.viz.pages import TEMPLATES
-from interp.viz.reports.sections import Exhibits, Subject
+from interp.viz.reports.contents import Section, ShowsItself, Subject
+from interp.viz.reports.sections import describe_model, sections_for_task
+
+NO_TOOLBAR = {"displaylogo": False, "displayModeBar": False}
 
 
 def report(
     model: Model,
     path: PathLike = "report.html",
-    task: Task | str | None = None,
+    task: TaskChoice = None,
     title: str = "Model report",
 ) -> Path:
-    """Write a page that needs no network. Without a task it shows only what the weights tell."""
+    """Write one page on what a model computes, how, and where it breaks. It needs no network.
+
+    A tool that refuses the model leaves its reason on the page, in place of its figures.
+
+    >>> import interp, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     page = report(interp.load_model("first-unique"), f"{folder}/report.html").read_text()
+    >>> "Head roles" in page and "Where it breaks" in page
+    True
+
+    Args:
+        model: Any model. Its family and its task decide which sections there are.
+        path: The file to write, whose name ends in .html.
+        task: Gives the inputs and their answers. Default: the model's own. With none at all, the
+            page shows only what the weights tell.
+        title: The page's heading.
+
+    Returns:
+        The path of the page.
+    """
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"A report's name ends in .html, got {str(path)!r}.")
     require_writable(path)
-    with on_task(model, task) as chosen:
-        subject = Subject(model, chosen)
-        run_cached(model, as_tokens(model, subject.toks[:1]), ())  # A broken model is one error.
-        sections = {heading: _exhibits(section) for heading, section in subject.sections().items()}
+    family = family_of(model, task)
+    subject = Subject(family)
+    _require_running(subject)
+
+    sections = sections_for_task(family.task, family)
     page = TEMPLATES.get_template("report.html").render(
         title=title,
-        description=_describe(subject),
-        sections=sections,
+        description=_description(family),
+        sections={heading: _render(section, subject) for heading, section in sections.items()},
         plotly=Markup(get_plotlyjs()),
     )
     return write_atomically(path, page)
 
 
-def _exhibits(section: Callable[[], Exhibits]) -> list[tuple[Markup, str]]:
-    """A tool that refuses this model leaves its reason in the page."""
-    shown = []
+def _require_running(subject: Subject) -> None:
+    """Run one input, so that a broken model is one error and not a refusal in every section."""
+    if len(subject.toks):
+        first = subject.family.read(Batch.of(subject.toks[:1]))
+        subject.family.run(first.toks)
+
+
+def _render(section: Section, subject: Subject) -> list[tuple[Markup, str]]:
+    """The HTML and the caption of each exhibit, and then the reason if a tool refused."""
+    rendered = []
     try:
-        for exhibit, caption in section():
-            shown.append((_markup(exhibit), caption))
+        for exhibit in section(subject):
+            rendered.append((_html(exhibit.content), exhibit.caption))
     except (UnsupportedError, TooLargeError, InputError) as error:
-        shown.append((Markup(), f"Not shown: {error}"))
-    return shown
+        rendered.append((Markup(), f"Not shown: {error}"))
+    return rendered
 
 
-def _markup(exhibit: Any) -> Markup:
-    if hasattr(exhibit, "to_html"):
-        config = {"displaylogo": False, "displayModeBar": False}
-        return Markup(exhibit.to_html(full_html=False, include_plotlyjs=False, config=config))
-    return Markup(exhibit._repr_html_())
+def _html(content: go.Figure | ShowsItself) -> Markup:
+    if isinstance(content, go.Figure):
+        return Markup(content.to_html(full_html=False, include_plotlyjs=False, config=NO_TOOLBAR))
+    return Markup(content._repr_html_())
 
 
-def _describe(subject: Subject) -> str:
-    cfg, training = subject.model.cfg, record_of(subject.model).training
-    if isinstance(subject.model, PairModel):
-        text = f"A pair model with the {cfg.join} join, " + (
-            "looped" if cfg.looped else f"depth {cfg.layers}"
-        )
+def _description(family: Family) -> str:
+    """The model, its task, its training, and whatever was assumed when it was loaded."""
+    text = describe_model(family)
+    if family.task is None:
+        text += ", with no task given."
     else:
-        text = (
-            f"A Transformer of {cfg.n_layers} layers, {cfg.n_heads} heads and width {cfg.d_model}"
-        )
-    text += f", on the task {subject.task.name}." if subject.task else ", with no task given."
+        text += f", on the task {family.task.name}."
+
+    record = record_of(family.model)
+    training = record.training
     if "examples" in training:
         text += f" Trained on {training['examples']} examples, from seed {training.get('seed')}."
-    if assumed := record_of(subject.model).assumed:
-        settings = ", ".join(f"{name}={value!r}" for name, value in assumed.items())
+    if record.assumed:
+        settings = ", ".join(f"{name}={value!r}" for name, value in record.assumed.items())
         text += (
             f"\nIts file came with no config, so these are assumed, where -1 means off: {settings}."
             " Its score on the task rules out only a gross mismatch."
