@@ -5,7 +5,8 @@ import statistics
 from pathlib import Path
 
 import interp
-from interp.legacy.scoring import score
+from interp.models.family import family_of
+from interp.models.scoring import score
 from tests.helpers import shuffled_reference
 
 REFERENCE = os.environ.get("INTERP_REFERENCE_DIR")
@@ -13,7 +14,7 @@ REFERENCE = os.environ.get("INTERP_REFERENCE_DIR")
 
 def _right(model, size, **settings):
     task = interp.get_task("search", **settings)
-    right = score(model, task, task.sample(size, seed=2027).toks).right
+    right = score(family_of(model), task, task.sample(size, seed=2027).toks).right
     return f"{right.double().mean():.2%} of {size:,}"
 
 
@@ -39,7 +40,9 @@ def checkpoints():
         }
         for size in sizes.get(name, ()) if REFERENCE else ():
             toks, random = shuffled_reference(Path(REFERENCE), size)
-            right = score(model, interp.get_task("search", vertices=size), toks).right.double()
+            right = score(
+                family_of(model), interp.get_task("search", vertices=size), toks
+            ).right.double()
             print(
                 f"authors' {size}: {right[~random].mean():.2%}, random {right[random].mean():.2%}"
             )

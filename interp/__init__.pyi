@@ -4,13 +4,13 @@ from .adversarial.hardening import harden as harden
 from .adversarial.search import find_adversarial as find_adversarial
 from .adversarial.shrinking import shrink as shrink
 from .adversarial.verification import verify as verify
-from .circuits.attention import attention_by_path as attention_by_path
 from .circuits.attention import attention_patterns as attention_patterns
 from .circuits.attribution import dla_by_path as dla_by_path
+from .circuits.composition import composition_scores as composition_scores
 from .circuits.ov import full_ov_circuits as full_ov_circuits
-from .circuits.qk import composition_scores as composition_scores
 from .circuits.qk import full_qk_circuits as full_qk_circuits
 from .circuits.scales import norm_scales as norm_scales
+from .circuits.scores import attention_by_path as attention_by_path
 from .errors import InterpError as InterpError
 from .explanations.development import over_training as over_training
 from .explanations.roles import head_roles as head_roles

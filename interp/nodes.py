@@ -72,7 +72,7 @@ class Node(NamedTuple):
         return str(self.kind)
 
 
-def join_labels(*nodes: Node) -> str:
+def join_labels(*nodes: object) -> str:
     """The label of an edge or a path.
 
     >>> join_labels(Node.head(0, 1), Node(Kind.KEY, 1, 2))

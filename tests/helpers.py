@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import interp
+from interp.models.family import family_of
 from interp.models.transformer.architecture import Architecture
 from interp.models.transformer.building import build_transformer
 from interp.models.transformer.masks import attach_masks
+from interp.models.transformer.trust import fast_weights
 from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 
 needs_hooked_transformer = pytest.mark.skipif(
@@ -90,6 +92,10 @@ def assert_close(ours, theirs, relative=1e-9):
     ours, theirs = (torch.as_tensor(x, dtype=torch.float64).detach() for x in (ours, theirs))
     assert ours.shape == theirs.shape
     assert (ours - theirs).abs().max() <= relative * max(1, theirs.abs().max())
+
+
+def takes_fast_pass(model):
+    return fast_weights(family_of(model), length=8) is not None
 
 
 def hook_count(model):

@@ -109,6 +109,39 @@ def test_predict(network, task):
         assert interp.predict(network, task.show(toks), task=task) == task.vocab[answer]
 
 
+@pytest.mark.parametrize("denoise", [False, True])
+def test_patch(network, task, denoise):
+    clean, corrupt = (task.sample(9, seed).toks for seed in (1, 2))
+    base, donor = (corrupt, clean) if denoise else (clean, corrupt)
+    donated = network.run_with_cache(donor)[1]
+    right = task.label(clean)[..., None]
+    expected = torch.zeros(2, task.seq_len)
+    for layer, position in itertools.product(range(2), range(task.seq_len)):
+
+        def swap(state, hook, position=position):
+            state[:, position] = donated[hook.name][:, position]
+
+        logits = network.run_with_hooks(base, fwd_hooks=[(f"blocks.{layer}.hook_state", swap)])
+        change = logits.log_softmax(-1) - network(base).log_softmax(-1)
+        expected[layer, position] = -change.gather(-1, right).mean()
+    options = {"by": ("layer", "position"), "metric": "loss", "denoise": denoise, "task": task}
+    assert_close(interp.patch(network, clean, corrupt, "state", **options).values, expected, 1e-5)
+    assert expected.abs().min() > 1e-3
+
+
+def test_a_tool_for_another_family_is_refused(network):
+    with pytest.raises(
+        interp.InterpError, match=r"for Transformers\. For a recurrent network, see"
+    ):
+        interp.dla_by_path(network, [1, 2, 3])
+
+
+def test_a_task_that_scores_where_the_model_is_silent(network, task, monkeypatch):
+    monkeypatch.setattr(RecurrentFamily, "logits", lambda self, toks: self.model(toks)[:, -1:])
+    with pytest.raises(interp.InterpError, match="gives no answer"):
+        interp.evaluate(network, task)
+
+
 def test_find_adversarial(network, task, is_causal):
     found = interp.find_adversarial(network, task, budget=3000)
     for failure in found:

@@ -1,35 +1,38 @@
-"""Starting points for a search, suggested by the model's circuits."""
+"""Starting points for a search, suggested by a Transformer's circuits."""
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from interp.circuits.copying import own_logits
-from interp.circuits.folded import fold
-from interp.circuits.paths import heads_of, parse_head
+from interp.circuits.ov import full_ov_circuits
+from interp.circuits.paths import parse_head
 from interp.errors import InputError
-from interp.models.transformer.versions import Model
+from interp.models.family import Model
 from interp.tasks.base import Task
 
 CROWDING = 0.85
+"""The share of the tokens that are replaced."""
 
 
 def overloading(
     model: Model, task: Task, head: str, probes: int, count: int, generator: torch.Generator
 ) -> Int[Tensor, "batch pos"]:
-    """Random inputs with most tokens replaced by those that `head` serves.
+    """`count` random inputs, with most tokens replaced by those that `head` serves.
 
     The model runs on `probes` inputs, for the scales of its OV circuits.
     """
-    folded = fold(model)
-    node, heads = parse_head(folded, head), heads_of(folded)
     if not task.alphabet or list(task.outputs) != list(task.vocab):
         raise InputError("overload needs a task on free strings whose answers are its tokens.")
-    server = own_logits(model, heads, task.draw(probes, generator))[1].argmax(0)
-    served = torch.tensor([token for token in task.alphabet if heads[server[token]] == node])
+    circuits = full_ov_circuits(model, task.draw(probes, generator), task=task)
+    place = circuits.folded.heads().index(node := parse_head(circuits.folded, head))
+    server = own_logits(circuits).strongest.argmax(0)
+    served = torch.tensor([token for token in task.alphabet if server[token] == place])
     if not len(served):
         raise InputError(f"Head {node} serves no token. head_roles lists those that do.")
+
     toks = task.draw(count, generator)
-    crowded = torch.rand(toks.shape, generator=generator) < CROWDING
-    crowded[:, : len(task.prefix)] = False
-    return served[torch.randint(len(served), toks.shape, generator=generator)].where(crowded, toks)
+    is_crowded = torch.rand(toks.shape, generator=generator) < CROWDING
+    is_crowded[:, : len(task.prefix)] = False
+    picks = torch.randint(len(served), toks.shape, generator=generator)
+    return served[picks].where(is_crowded, toks)

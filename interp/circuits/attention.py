@@ -1,52 +1,61 @@
-"""A head's attention: the patterns themselves, and its scores split by path."""
+"""Where each head looks: the attention patterns, and which keys and queries count."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import pandas as pd
 import torch
-from einops import rearrange
+from einops import rearrange, repeat
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.circuits.folded import Folded, Layer
-from interp.circuits.paths import (
-    Node,
-    Path,
-    heads_of,
-    label_of,
-    list_paths,
-    parse_head,
-    require_heads,
-)
-from interp.circuits.pieces import SCORING, THROUGH_HEADS, checked_fold, repeat_shared
-from interp.circuits.trace import Trace, nodes_of
-from interp.circuits.trust import runner
-from interp.legacy.exactness import largest_score, require_agreement, require_sum
-from interp.legacy.hooks import editing, hooked_sites, recorders
-from interp.legacy.inputs import as_batch
-from interp.legacy.records import on_task
-from interp.legacy.running import rows_per_chunk, run_cached
-from interp.legacy.vocabulary import Vocabulary
-from interp.limits import chunk_rows, require_memory
-from interp.models.transformer.versions import Model, is_bridge
-from interp.results import Labelled
+from interp.circuits.paths import require_heads
+from interp.limits import require_memory
+from interp.models.family import Model, TaskChoice
+from interp.models.hooks import Activations, recorders
+from interp.models.transformer.family import TransformerFamily
+from interp.models.transformer.folded import Folded, Layer
+from interp.models.transformer.pieces import THROUGH_HEADS, checked_fold
+from interp.models.transformer.sites import Hook
+from interp.models.transformer.trust import Runner
+from interp.results import Axes, Figure, Labelled
 from interp.tasks.base import Task
+from interp.tasks.inputs import Inputs
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Patterns(Labelled):
-    """`values[head, batch, query, key]`, which is 0 past the end of a shorter input."""
+    """Attention weights `[head, batch, query, key]`, which are 0 past the end of a shorter input.
+
+    >>> import interp
+    >>> attention_patterns(interp.load_model("first-unique"), "?aba").at(head="0.2", batch=0).shape
+    torch.Size([4, 4])
+
+    Attributes:
+        str_toks: The text of each input's tokens.
+        causal: Whether a query sees only itself and earlier keys.
+    """
 
     str_toks: list[list[str]]
     causal: bool
 
+    def plot(self, batch: int = 0, heads: str | Sequence[str] | None = None) -> Figure:
+        """A heatmap of queries against keys for each head, on one input.
+
+        Args:
+            batch: Which input.
+            heads: Which heads, such as "0.1". Default: the first 12.
+        """
+        return self._figure(batch=batch, heads=heads)
+
 
 def attention_patterns(
-    model: Model, toks: Any, *, info_weighted: bool = False, task: Task | str | None = None
+    model: Model, toks: Inputs, *, info_weighted: bool = False, task: TaskChoice = None
 ) -> Patterns:
-    """Every head's attention.
+    """See where every head looks.
+
+    >>> import interp
+    >>> attention_patterns(interp.load_model("first-unique"), ["?aba", "?cd"]).values.shape
+    torch.Size([6, 2, 4, 4])
 
     Args:
         model: A Transformer.
@@ -54,39 +63,54 @@ def attention_patterns(
         info_weighted: Whether each key also counts by how much it would write: by ‖v W_O‖ there,
             over the largest such norm for that head and input.
         task: Reads text. Default: the model's own.
-    """
-    with on_task(model, task):
-        batch = as_batch(model, toks)
-        words = Vocabulary(model, batch.toks).words_of(batch)
-    title = "Info-weighted attention" if info_weighted else "Attention"
-    folded = checked_fold(model, title, THROUGH_HEADS if info_weighted else (), batch.length)
-    require_heads(folded)
-    heads, square = heads_of(folded), (batch.length, batch.length)
-    size = folded.W_E.itemsize * len(heads) * len(batch) * batch.length**2
-    require_memory("The patterns", size, "Pass fewer sequences.", batch.toks.device)
 
-    values = folded.W_E.new_zeros(len(folded.layers), folded.n_heads, len(batch), *square)
-    sites = ("pattern", "v") if info_weighted else ("pattern",)
-    names = [f"blocks.{i}.attn.hook_{site}" for i in range(len(values)) for site in sites]
-    run = runner(model, folded, batch)
-    for chunk in batch.chunks(lambda some: rows_per_chunk(model, some)):
-        cache = run(chunk.toks, names)[1]
-        for index, layer in enumerate(folded.layers):
-            pattern = cache[f"blocks.{index}.attn.hook_pattern"]
-            if info_weighted:
-                pattern = pattern * _relative_writes(layer, cache[f"blocks.{index}.attn.hook_v"])
-            by_head = pattern.transpose(0, 1).to(values)
-            values[index][:, chunk.rows, : chunk.length, : chunk.length] = by_head
-    axes: dict[str, Any] = {"head": [*map(str, heads)], "batch": range(len(batch))}
-    axes |= {"query": range(batch.length), "key": range(batch.length)}
-    return Patterns(title, values.flatten(0, 1), axes, words, folded.causal)
+    Returns:
+        The weights, by head, input, query and key.
+    """
+    family = TransformerFamily.of(model, task)
+    batch = family.read(toks)
+    title = "Info-weighted attention" if info_weighted else "Attention"
+    folded = checked_fold(family, title, THROUGH_HEADS if info_weighted else (), batch.length)
+    require_heads(folded)
+
+    positions = range(batch.length)
+    heads = [str(head) for head in folded.heads()]
+    axes: Axes = {"head": heads, "batch": range(len(batch)), "query": positions, "key": positions}
+    shape = torch.Size(map(len, axes.values()))
+    size = shape.numel() * folded.W_E.itemsize
+    require_memory("The patterns", size, "Pass fewer sequences.", family.device)
+
+    values = folded.W_E.new_zeros(shape)
+    run = Runner(family, folded, batch)
+    for chunk in batch.chunks(family.rows_per_chunk):
+        patterns = patterns_by_layer(run, chunk.toks, info_weighted)
+        for of_layer, pattern in zip(values.split(folded.n_heads), patterns, strict=True):
+            of_layer[:, chunk.rows, : chunk.length, : chunk.length] = pattern.to(values)
+    return Patterns(title, values, axes, family.vocabulary().words_of(batch), folded.causal)
+
+
+def patterns_by_layer(
+    run: Runner, toks: Int[Tensor, "batch pos"], info_weighted: bool = False
+) -> list[Float[Tensor, "head batch pos pos"]]:
+    """Each layer's attention on one chunk of inputs."""
+    hooks = [Hook.PATTERN, Hook.V] if info_weighted else [Hook.PATTERN]
+    activations = run(toks, [x.at(layer.index) for layer in run.folded.layers for x in hooks])[1]
+    patterns = []
+    for layer in run.folded.layers:
+        pattern = activations[Hook.PATTERN.at(layer.index)]
+        if info_weighted:
+            pattern = pattern * _relative_writes(layer, activations[Hook.V.at(layer.index)])
+        patterns.append(rearrange(pattern, "batch head query key -> head batch query key"))
+    return patterns
 
 
 def _relative_writes(
     layer: Layer, v: Float[Tensor, "batch key _head d_head"]
 ) -> Float[Tensor, "batch head 1 key"]:
-    v = rearrange(repeat_shared(v, layer), "batch key head d_head -> batch head key d_head")
-    size = (v @ (layer.W_O @ layer.W_O.mT) * v).sum(-1).clamp(min=0).sqrt()
+    users = layer.n_heads // v.shape[2]
+    v = repeat(v, "batch key shared d -> batch (shared user) key d", user=users)
+    squared_norm = (v @ (layer.W_O @ layer.W_O.mT) * v).sum(-1)  # It never goes through d_model.
+    size = squared_norm.clamp(min=0).sqrt()
     return (size / size.amax(-1, keepdim=True)).nan_to_num()[:, :, None]
 
 
@@ -109,7 +133,7 @@ def queries_that_matter(
 
 
 def visible_keys(
-    model: Model, folded: Folded, toks: Int[Tensor, "batch pos"]
+    family: TransformerFamily, folded: Folded, toks: Int[Tensor, "batch pos"]
 ) -> list[Bool[Tensor, "batch head pos pos"]]:
     """For each layer, the keys that each query can see.
 
@@ -117,134 +141,13 @@ def visible_keys(
     queries at zero, a head attends to every key that it can see.
     """
     layers = range(len(folded.layers))
-    if not (is_bridge(model) or hooked_sites(model)):
-        shape = len(toks), folded.n_heads, -1, -1
-        return [~folded.hidden(layer, toks).expand(shape) for layer in layers]
-    with editing(model, {f"blocks.{layer}.attn.hook_q": torch.zeros_like for layer in layers}):
-        return [pattern > 0 for pattern in _patterns_before_hooks(model, toks, layers)]
-
-
-def _patterns_before_hooks(
-    model: Model, toks: Int[Tensor, "batch pos"], layers: Sequence[int]
-) -> list[Float[Tensor, "batch head pos pos"]]:
-    """Straight from the softmax, before any hook of the user's on them."""
-    names, cache = [f"blocks.{layer}.attn.hook_pattern" for layer in layers], dict[str, Tensor]()
-    with editing(model, recorders(names, cache, copy=True), first=True):
-        run_cached(model, toks, ())
-    return [cache[name] for name in names]
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class ScoreAttribution(Labelled):
-    """`values[query_path, key_path, batch, query, key]`, which is 0 where a key is hidden."""
-
-    visible: Bool[Tensor, "batch query key"]
-    counted: Bool[Tensor, "batch query"]
-    """The queries that `strength` is over: those that can reach an answer, if there is a task."""
-
-    def __getitem__(self, paths: Any) -> Tensor:
-        """The scores of one (query path, key path), or of one query path."""
-        if isinstance(paths, tuple):
-            return self.at(query_path=paths[0], key_path=paths[1])
-        return self.at(query_path=paths)
-
-    def strength(self) -> Labelled:
-        """How much each pair of paths moves scores between keys, which is all that softmax sees."""
-        keys = self.visible & self.counted[..., None]
-        count = keys.sum(-1, keepdim=True)
-        divisor = count.clamp(min=1)
-        spread = [
-            ((row - row.sum(-1, keepdim=True) / divisor) * keys).square().sum((1, 2, 3))
-            for row in self.values
-        ]
-        axes = {axis: self.axes[axis] for axis in ("query_path", "key_path")}
-        rms = (torch.stack(spread) / count.sum()).sqrt()
-        return Labelled(f"{self.title}: spread between keys", rms, axes)
-
-    def preview(self) -> pd.DataFrame:
-        return self.strength().preview()
-
-    def measures(self) -> dict[str, float]:
-        return self.strength().measures()
-
-
-def attention_by_path(
-    model: Model,
-    toks: Any,
-    head: str,
-    *,
-    max_length: int | None = None,
-    task: Task | str | None = None,
-) -> ScoreAttribution:
-    """Split a head's attention scores exactly by the paths into its query and into its key.
-
-    >>> import interp
-    >>> scores = attention_by_path(interp.load_model("first-unique"), "?abac", "1.2")
-    >>> scores["direct", "0.1"].shape
-    torch.Size([1, 5, 5])
-
-    Args:
-        model: A Transformer.
-        toks: The inputs, of any lengths.
-        head: Such as "1.2", for head 2 of layer 1.
-        max_length: Keep only the paths through at most this many heads. The rest is `remainder`.
-        task: Reads text. Default: the model's own.
-    """
-    with on_task(model, task) as chosen:
-        batch = as_batch(model, toks)
-    pieces = (*SCORING, *THROUGH_HEADS)
-    folded = checked_fold(model, "Splitting attention scores", pieces, batch.length)
-    node = parse_head(folded, head)
-    paths = list_paths(nodes_of(model, folded, node.layer), max_length)
-    labels = [label_of(path) for path in paths]
-    labels += ["bias"] if max_length is None else ["remainder", "bias"]
-    one_input = (len(labels) * batch.length) ** 2
-    require_memory(
-        f"Scores for {len(labels) ** 2:,} pairs of paths",
-        (len(batch) + 2) * one_input * folded.W_E.itemsize,
-        "Pass max_length= or fewer sequences.",
-        batch.toks.device,
-    )
-
-    values = folded.W_E.new_zeros(len(labels), len(labels), len(batch), batch.length, batch.length)
-    visible = torch.zeros_like(values[0, 0], dtype=torch.bool)
-    counted = torch.zeros_like(batch.real)
-    site, run = f"blocks.{node.layer}.attn", runner(model, folded, batch)
-    for chunk in batch.chunks(lambda x: min(rows_per_chunk(model, x), chunk_rows(one_input))):
-        trace = Trace(model, folded, run, chunk.toks, [f"{site}.hook_q", f"{site}.hook_k"])
-        q, k = (_side_by_path(model, trace, node, side, paths, len(labels)) for side in "qk")
-        seen = visible_keys(model, folded, chunk.toks)[node.layer][:, node.unit]
-        scale = folded.layers[node.layer].attention_scale
-        scores = torch.einsum("bqid,bkjd->ijbqk", q / scale, k).masked_fill_(~seen, 0)
-
-        total = scores.sum((0, 1))
-        pattern = total.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
-        own = trace.cache[f"{site}.hook_pattern"][:, node.unit]
-        if hooked_sites(model):
-            own = _patterns_before_hooks(model, chunk.toks, [node.layer])[0][:, node.unit]
-        size = largest_score(q.abs().sum(2), k.abs().sum(2), scale)
-        require_agreement(model, f"The attention of {node}", pattern, own, score=size)
-        values[:, :, chunk.rows, : chunk.length, : chunk.length] = scores
-        visible[chunk.rows, : chunk.length, : chunk.length] = seen
-        counted[chunk.rows, : chunk.length] = queries_that_matter(
-            folded, chosen, chunk.toks, node.layer
-        )
-    axes: dict[str, Any] = {"query_path": labels, "key_path": labels, "batch": range(len(batch))}
-    axes |= {"query": range(batch.length), "key": range(batch.length)}
-    counted = counted if counted.any() else batch.real
-    return ScoreAttribution(f"Scores of head {node} by path", values, axes, visible, counted)
-
-
-def _side_by_path(
-    model: Model, trace: Trace, head: Node, side: str, paths: list[Path], n_terms: int
-) -> Float[Tensor, "batch pos term d_head"]:
-    """A head's query or key split by path, checked against the model's own and then rotated."""
-    layer = trace.folded.layers[head.layer]
-    unit = head.unit if side == "q" else layer.key_head_of(head.unit)
-    reader = layer.sides[side].head(unit)
-    terms = trace.split(head.layer, reader.W, paths) / trace.scales[head.layer]
-    terms[n_terms - 1] = terms[-1] + reader.b  # With no remainder, the bias takes its place.
-    own = trace.cache[f"blocks.{head.layer}.attn.hook_{side}"][:, :, unit]
-    require_sum(model, f"The paths into {head}.{side}", terms[:n_terms], own)
-    terms = rearrange(terms[:n_terms], "term batch pos d_head -> batch pos term d_head")
-    return terms if layer.rotary is None else layer.rotary.turn(terms)
+    if not (family.is_bridge or family.hooks.users_places):
+        return [~folded.hidden(x, toks).expand(len(toks), folded.n_heads, -1, -1) for x in layers]
+    sites = [Hook.PATTERN.at(layer) for layer in layers]
+    patterns: Activations = {}
+    with (
+        family.hooks.editing({Hook.Q.at(layer): torch.zeros_like for layer in layers}),
+        family.hooks.editing(recorders(sites, patterns, copy=True), first=True),
+    ):
+        family.run(toks)
+    return [patterns[site] > 0 for site in sites]

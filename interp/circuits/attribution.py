@@ -1,103 +1,116 @@
 """Direct logit attribution by path."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import pandas as pd
-import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from torch import Tensor
 
-from interp.circuits.folded import Folded
-from interp.circuits.paths import MAX_PATHS, Path, label_of, list_paths
-from interp.circuits.pieces import THROUGH_HEADS, checked_fold
-from interp.circuits.ranking import OPENINGS_PER_PATH, strongest_paths
-from interp.circuits.readout import Part, Request, make_request
-from interp.circuits.trace import Trace, nodes_of
-from interp.circuits.trust import runner
+from interp.circuits.paths import MAX_PATHS, Path, list_paths
+from interp.circuits.ranking import OPENINGS_PER_PATH, Weigher, strongest_paths
+from interp.circuits.splitting import Splitter, term_shape
+from interp.circuits.trace import nodes_of
 from interp.errors import InputError, TooLargeError, require_count
-from interp.legacy.exactness import require_sum
-from interp.legacy.inputs import as_batch
-from interp.legacy.records import on_task
-from interp.legacy.running import flushing_denormals, rows_per_chunk, run_cached
-from interp.legacy.vocabulary import Vocabulary
-from interp.limits import chunk_rows, require_memory
+from interp.limits import require_memory
+from interp.models.family import Model, TaskChoice
+from interp.models.precision import flushing_denormals
+from interp.models.requests import Averaged, Positions, Request, is_from_the_end, make_request
 from interp.models.transformer.config_fields import Piece
-from interp.models.transformer.versions import Model, is_causal
-from interp.results import Labelled
-from interp.tasks.base import Task
+from interp.models.transformer.family import TransformerFamily
+from interp.models.transformer.folded import Folded
+from interp.models.transformer.pieces import THROUGH_HEADS, checked_fold
+from interp.models.vocabulary import Tokens, Vocabulary
+from interp.results import Figure, Labelled
 from interp.tasks.batch import Batch
-from interp.tasks.inputs import is_number
+from interp.tasks.inputs import Inputs
 
-Terms = Float[Tensor, "term batch pos column"]
+SHOWN_PATHS = 12
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Attribution(Labelled):
-    """`values[path, batch, position, output]`, less the axes that the call fixed.
+    """Each path's share of the logits: `[path, batch, position, output]`.
 
-    Past the end of a shorter input, the values are 0.
+    A call with a `target` has no output axis, and one with a `position` has no position axis. Past
+    the end of a shorter input, the values are 0.
+
+    >>> import interp
+    >>> dla_by_path(interp.load_model("first-unique"), "?abac", target="b")["0.2->1.2"].shape
+    torch.Size([1, 5])
+
+    Attributes:
+        total: What the terms add up to: the model's own logits, minus any mean that was subtracted.
+        inputs: Those that were run, with their lengths.
+        vocabulary: The text of their tokens.
+        counted: The places that summaries are a mean over.
+        averaged: Those places, in words.
     """
 
     total: Tensor
-    """What the terms add up to: the model's own logits, less any mean that was subtracted."""
     inputs: Batch
     vocabulary: Vocabulary
     counted: Bool[Tensor, "batch ..."]
-    """The places that summaries are a mean over."""
     averaged: str
-    """Those places, in words."""
 
     @property
     def paths(self) -> list[str]:
+        """The label of each term."""
         return [str(path) for path in self.axes["path"]]
 
     @property
     def toks(self) -> Tensor:
         return self.inputs.toks
 
+    def plot(self, batch: int = 0, outputs: Sequence[str] | None = None) -> Figure:
+        """Heatmaps of one input's terms. With one number for each path, bars of their means.
+
+        Args:
+            batch: Which input.
+            outputs: Which outputs get a panel. Default: the 12 with the largest logits.
+        """
+        return self._figure(batch=batch, outputs=outputs)
+
     def summary(self) -> str:
         return f"{super().summary()}\nMeans are over {self.averaged}."
 
     def measures(self) -> dict[str, float]:
         """Each path's mean if the call had a target, and otherwise its mean size."""
-        signed = "output" not in self.axes
-        terms = (term[self.counted] for term in self.values)
-        means = [float((term if signed else term.abs()).mean()) for term in terms]
-        return dict(zip(self.paths, means, strict=True))
+        means = {}
+        for path, term in zip(self.paths, self.values, strict=True):
+            counted = term[self.counted]
+            means[path] = float(counted.abs().mean() if "output" in self.axes else counted.mean())
+        return means
 
     def preview(self) -> pd.DataFrame:
-        rows = sorted(self.measures().items(), key=lambda row: -abs(row[1]))[:12]
-        return pd.DataFrame(
-            rows, columns=["path", "mean size" if "output" in self.axes else "mean"]
-        )
+        rows = sorted(self.measures().items(), key=lambda row: -abs(row[1]))
+        heading = "mean size" if "output" in self.axes else "mean"
+        return pd.DataFrame(rows[:SHOWN_PATHS], columns=["path", heading])
 
 
 def dla_by_path(
     model: Model,
-    toks: Any,
+    toks: Inputs,
     *,
-    target: Any = None,
-    versus: Any = None,
-    position: Any = None,
-    subtract_mean: Any = False,
+    target: Tokens | None = None,
+    versus: Tokens | None = None,
+    position: Positions | None = None,
+    subtract_mean: bool | Inputs = False,
     max_length: int | None = None,
     top_k: int | None = None,
-    task: Task | str | None = None,
+    task: TaskChoice = None,
 ) -> Attribution:
-    """Split the logits exactly over paths, with the real attention patterns and norm scales.
+    """See which paths an answer comes from, by splitting the logits exactly over them.
+
+    With this run's attention patterns and norm scales held fixed, a path through heads h₁ … hₙ
+    gives A_n … A_1 x W_OV¹ … W_OVⁿ W_U / final scale, where x is its source and each A is a pattern
+    over the scale at its keys.
 
     >>> import interp
     >>> model = interp.load_model("first-unique")
     >>> dla = dla_by_path(model, "?abac", target="b", versus="a", position=-1)
     >>> len(dla.paths), bool((dla.values.sum(0) - dla.total).abs() < 1e-3)
     (17, True)
-
-    A path through heads h₁ … hₙ gives A_n … A_1 x W_OV¹ … W_OVⁿ W_U / final scale, where x is its
-    source and each A is a pattern over the scale at its keys. `bias` holds all that starts from a
-    bias. With `max_length` or `top_k`, the paths left out are summed in `remainder`.
 
     Args:
         model: A Transformer.
@@ -109,187 +122,111 @@ def dla_by_path(
         max_length: Keep only the paths through at most this many heads.
         top_k: Keep only this many paths, found best first.
         task: Reads text, and says which positions summaries are over. Default: the model's own.
-    """
-    with on_task(model, task) as chosen, flushing_denormals():
-        request = make_request(model, as_batch(model, toks), target, versus, position)
-        reference = _reference(model, request, subtract_mean, position)
-        inputs, outputs = (Vocabulary(model, request.batch.toks, outputs=x) for x in (False, True))
-        length = max(request.batch.length, reference.batch.length if reference else 0)
-        pieces = (*THROUGH_HEADS, Piece.UNEMBEDDING)
-        folded = checked_fold(model, "Attribution by path", pieces, length)
-        counted, averaged = request.averaged(chosen)
 
-        if top_k is None:
-            paths = list_paths(nodes_of(model, folded, len(folded.layers)), max_length)
-            _require_room(folded, request, len(paths), top_k)
-        else:
-            _require_room(folded, request, top_k, top_k)
-            paths = _top_paths(model, folded, request, reference, counted, top_k, max_length)
-        has_remainder = top_k is not None or max_length is not None
-        splitter = _Splitter(model, folded, paths, has_remainder)
+    Returns:
+        A term for each path. `bias` holds all that starts from a bias, and with `max_length` or
+        `top_k`, `remainder` holds the paths left out.
+    """
+    family = TransformerFamily.of(model, task)
+    request = make_request(family, family.read(toks), target, versus, position)
+    reference = _reference(family, request, subtract_mean, position)
+    averaged = request.averaged(family.task)
+    longest = max(request.batch.length, reference.batch.length if reference else 0)
+
+    with flushing_denormals():
+        pieces = (*THROUGH_HEADS, Piece.UNEMBEDDING)
+        folded = checked_fold(family, "Attribution by path", pieces, longest)
+        paths = _choose_paths(family, folded, request, reference, averaged, max_length, top_k)
+        leaves_some_out = top_k is not None or max_length is not None
+        splitter = Splitter(family, folded, paths, with_remainder=leaves_some_out)
         values, total = splitter.attribute(request, reference)
 
-    axes: dict[str, Any] = {"path": splitter.labels, "batch": range(len(request.batch))}
-    if position is None:
-        axes["position"] = range(request.batch.length)
-    else:
-        counted = counted.any(1)
-    if target is None:
-        axes["output"] = outputs
-    values = values.view([len(labels) for labels in axes.values()])
     title = f"Attribution of the {'logit' if versus is None else 'logit difference'} by path"
     if reference is not None:
         title += ", mean subtracted"
-    total = total.view_as(values[0])
-    return Attribution(title, values, axes, total, request.batch, inputs, counted, averaged)
+    return _labelled(family, title, splitter.labels, values, total, request, averaged)
 
 
-def _reference(model: Model, request: Request, subtract_mean: Any, position: Any) -> Request | None:
+def _reference(
+    family: TransformerFamily,
+    request: Request,
+    subtract_mean: bool | Inputs | None,
+    position: Positions | None,
+) -> Request | None:
     """The inputs that the mean is over: at each position, or each at a position of its own."""
     if subtract_mean is False or subtract_mean is None:
         return None
-    batch = request.batch
+    length = request.batch.length
     if subtract_mean is True:
-        if len(batch) == 1:
+        if len(request.batch) == 1:
             raise InputError("One sequence is its own mean. Pass a dataset as subtract_mean.")
         return request
-    others = as_batch(model, subtract_mean)
-    if others.is_ragged and is_number(position) and position < 0:
+    others = family.read(subtract_mean)
+    if position is not None and others.is_ragged and is_from_the_end(position):
         return Request(others, columns=request.columns).at(position)
-    if is_causal(model):  # What follows a position changes nothing there.
-        others = Batch(others.toks[:, : batch.length], others.lengths.clamp(max=batch.length))
-    if others.length != batch.length:
-        raise InputError(
-            f"The inputs for the mean have {others.length} tokens, not {batch.length}."
-        )
+    if family.is_causal:  # What follows a position changes nothing there.
+        others = Batch(others.toks[:, :length], others.lengths.clamp(max=length))
+    if others.length != length:
+        raise InputError(f"The inputs for the mean have {others.length} tokens, not {length}.")
     return Request(others, columns=request.columns)
 
 
-def _require_room(folded: Folded, request: Request, paths: int, top_k: int | None) -> None:
-    if top_k is not None:
-        require_count("top_k", top_k)
-        if top_k > MAX_PATHS:
-            raise TooLargeError(f"top_k={top_k:,} is past the limit of {MAX_PATHS:,}.")
-    unembed, terms = folded.unembed.columns(request.columns), paths + 2
-    one_input = terms * request.batch.length * len(unembed.raw_bias)
-    result = terms * torch.Size(_shape(folded, request)).numel()
-    pulled_back = OPENINGS_PER_PATH * (top_k or 0) + len(folded.layers)
+def _choose_paths(
+    family: TransformerFamily,
+    folded: Folded,
+    request: Request,
+    reference: Request | None,
+    averaged: Averaged,
+    max_length: int | None,
+    top_k: int | None,
+) -> list[Path]:
+    """All of them, or the strongest, once it is known that their terms fit in memory."""
+    if top_k is None:
+        paths = list_paths(nodes_of(family, folded), max_length)
+        _require_room(folded, request, len(paths), openings=0)
+        return paths
+    require_count("top_k", top_k)
+    if top_k > MAX_PATHS:
+        raise TooLargeError(f"top_k={top_k:,} is past the limit of {MAX_PATHS:,}.")
+    _require_room(folded, request, top_k, openings=OPENINGS_PER_PATH * top_k)
+    weigher = Weigher(family, folded, request, reference, averaged.places)
+    return strongest_paths(weigher, top_k, max_length)
+
+
+def _require_room(folded: Folded, request: Request, n_paths: int, openings: int) -> None:
+    unembed = folded.unembed.columns(request.columns)
+    n_terms = n_paths + 2  # With the remainder and the bias.
+    result = n_terms * term_shape(folded, request).numel()
+    one_input = n_terms * request.batch.length * unembed.n_outputs
+    directions = (openings + len(folded.layers)) * unembed.raw_weight.numel()
     require_memory(
-        f"Attribution over {terms:,} terms",
-        max(result, 3 * one_input, pulled_back * unembed.raw_weight.numel()) * folded.W_E.itemsize,
+        f"Attribution over {n_terms:,} terms",
+        max(result, 3 * one_input, directions) * folded.W_E.itemsize,
         "Shrink it with target=, position=, max_length= or top_k=, or pass fewer sequences.",
         folded.W_E.device,
     )
 
 
-def _shape(folded: Folded, request: Request) -> tuple[int, int, int]:
-    """One term's [batch, position, output], with 1 for an axis that the request fixes."""
-    positions = request.batch.length if request.positions is None else 1
-    return len(request.batch), positions, 1 if request.picks else len(folded.unembed.raw_bias)
-
-
-class _Mean:
-    """Each term's mean at each position, over the reference inputs that reach that far."""
-
-    def __init__(self, reference: Request, terms: Iterable[Terms]) -> None:
-        self.is_by_position = reference.positions is None
-        reaching = (
-            reference.asked().sum(0) if self.is_by_position else reference.asked().sum()[None]
-        )
-        sums = None
-        for some in terms:
-            if sums is None:
-                sums = some.new_zeros(len(some), 1, len(reaching), some.shape[-1])
-            sums[:, :, : some.shape[2]] += some.sum(1, keepdim=True)
-        assert sums is not None
-        self.values = sums / reaching[:, None].to(sums)
-
-    def for_part(self, part: Part) -> Float[Tensor, "term 1 pos column"]:
-        if not self.is_by_position:
-            return self.values
-        return self.values[:, :, : part.toks.shape[1]][:, :, part.readout.positions]
-
-
-class _Splitter:
-    """Splits logits over a fixed list of paths, a part of the inputs at a time."""
-
-    def __init__(
-        self, model: Model, folded: Folded, paths: Sequence[Path], has_remainder: bool
-    ) -> None:
-        self.model, self.folded, self.paths = model, folded, paths
-        self.labels = [label_of(path) for path in paths]
-        self.labels += ["remainder", "bias"] if has_remainder else ["bias"]
-
-    def attribute(self, request: Request, reference: Request | None) -> tuple[Terms, Tensor]:
-        """The terms that were asked for, and the model's own value for their sum."""
-        new = self.folded.W_E.new_zeros if request.batch.is_ragged else self.folded.W_E.new_empty
-        values = new(len(self.labels), *_shape(self.folded, request))
-        total = torch.zeros_like(values[0])
-        mean = None
-        if reference is not None:
-            mean = _Mean(reference, (terms for _, terms, _ in self.split(reference)))
-        for part, terms, logits in self.split(request):
-            if mean is not None:
-                typical = mean.for_part(part)
-                terms, logits = terms - typical, logits - typical.sum(0)
-            reach = slice(terms.shape[2])
-            values[:, part.rows, reach] = part.readout.pick(terms)
-            total[part.rows, reach] = part.readout.pick(logits)
-        return values, total
-
-    def split(self, request: Request) -> Iterator[tuple[Part, Terms, Tensor]]:
-        """For each part, its terms and the logits that they are checked to add up to."""
-        model, folded, bias = self.model, self.folded, len(self.labels) - 1
-        unembed = folded.unembed.columns(request.columns)
-        run = runner(model, folded, request.batch)
-
-        def most_rows(toks: Tensor) -> int:
-            one_input = len(self.labels) * toks.shape[1] * len(unembed.raw_bias)
-            return min(rows_per_chunk(model, toks) // 2 or 1, chunk_rows(one_input // 2))
-
-        for part in request.parts(most_rows):
-            trace, positions = Trace(model, folded, run, part.toks), part.readout.positions
-            terms = trace.split(len(folded.layers), unembed.W, self.paths)[:, :, positions]
-            terms /= trace.scales[-1][:, positions]
-            terms[bias] = terms[-1] + unembed.b  # With no remainder, the bias takes its place.
-            terms, logits = terms[: bias + 1], part.readout.narrow(trace.logits)
-            require_sum(model, "Attribution by path", terms, logits)
-            yield part, terms, logits
-
-
-def _top_paths(
-    model: Model,
-    folded: Folded,
+def _labelled(
+    family: TransformerFamily,
+    title: str,
+    labels: list[str],
+    values: Tensor,
+    total: Tensor,
     request: Request,
-    reference: Request | None,
-    counted: Bool[Tensor, "batch pos"],
-    top_k: int,
-    max_length: int | None,
-) -> list[Path]:
-    """The paths whose terms are largest in size, on one chunk's worth of the inputs."""
-    budget = rows_per_chunk(model, request.batch.toks)
-    with_answers = counted.any(1).nonzero()[:, 0]
-    rows = with_answers[request.batch[with_answers].spread(budget)]
-    sample, counted = request[rows], counted[rows]
-    if reference is not None:
-        reference = reference[reference.batch.spread(budget)]
-    parts = list(sample.parts())
-    every_part = parts if reference is None else [*parts, *reference.parts()]
-    run = partial(run_cached, model)
-    traces = [Trace(model, folded, run, part.toks) for part in every_part]
-
-    def weigh(values: list[Tensor]) -> Tensor:
-        terms = [
-            (some / trace.scales[-1])[:, :, part.readout.positions]
-            for some, trace, part in zip(values, traces, every_part, strict=True)
-        ]
-        mean = None if reference is None else _Mean(reference, terms[len(parts) :])
-        sizes = []
-        for part, some in zip(parts, terms, strict=False):
-            asked = part.readout.pick(some if mean is None else some - mean.for_part(part))
-            places = counted[part.rows, : part.toks.shape[1]][:, part.readout.positions]
-            sizes.append(asked.abs().sum(-1).flatten(1) @ places.flatten().to(asked))
-        return torch.stack(sizes).sum(0)
-
-    direction = folded.unembed.columns(request.columns).W
-    return strongest_paths(traces, direction, weigh, top_k, max_length)
+    averaged: Averaged,
+) -> Attribution:
+    """The result, without the axes that the request fixed."""
+    batch = request.batch
+    axes: dict[str, Sequence[str | int]] = {"path": labels, "batch": range(len(batch))}
+    counted = averaged.places
+    if request.positions is None:
+        axes["position"] = range(batch.length)
+    else:
+        counted = counted.any(1)
+    if not request.picks:
+        axes["output"] = family.outputs()
+    values = values.view([len(each) for each in axes.values()])
+    total = total.view_as(values[0])
+    vocabulary = family.vocabulary()
+    return Attribution(title, values, axes, total, batch, vocabulary, counted, averaged.description)

@@ -4,11 +4,11 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.circuits.attribution import dla_by_path
-from interp.circuits.folded import fold
 from interp.circuits.paths import count_paths
 from interp.circuits.trace import nodes_of
 from interp.models.splits import split_logit
 from interp.models.transformer.family import TransformerFamily
+from interp.models.transformer.folding import fold
 from interp.results import Labelled
 
 MOST_PATHS = 40
@@ -22,8 +22,7 @@ def _by_path(
     versus: int,
     position: int,
 ) -> Labelled:
-    folded = fold(family.model)
-    n_paths = count_paths(nodes_of(family.model, folded, len(folded.layers)), None)
+    n_paths = count_paths(nodes_of(family, fold(family)), None)
     return dla_by_path(
         family.model,
         toks,

@@ -4,8 +4,7 @@ Mixing positions commutes with mixing features. So the direction being read is p
 a path first, and only those few columns are carried forward: nothing is decomposed in d_model.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -13,185 +12,227 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.folded import Folded
-from interp.circuits.paths import HOOK, MLP, Node, Path, heads_of
-from interp.circuits.trust import Runner
-from interp.legacy.exactness import relative_error, require_agreement
-from interp.legacy.hooks import has_users_hook, hooked_sites
-from interp.models.transformer.versions import Model
+from interp.circuits.paths import Path
+from interp.circuits.scales import read_scales, scale_sites
+from interp.models.exactness import relative_error, require_agreement
+from interp.models.precision import largest
+from interp.models.transformer.attention import mix_values
+from interp.models.transformer.family import TransformerFamily
+from interp.models.transformer.folded import Folded, Layer
+from interp.models.transformer.sites import EMBED, Hook
+from interp.models.transformer.trust import Runner
+from interp.nodes import Kind, Node
+from interp.sites import Site
 
 Direction = Float[Tensor, "d_model column"]
-Values = Float[Tensor, "batch pos column"]
-Stream = Float[Tensor, "batch pos d_model"]
+"""What is read from the stream, such as some columns of W_U."""
+Values = Float[Tensor, "column _batch _pos"]
+"""The stream along a direction. There are few columns, so putting them first is much faster."""
+Terms = Float[Tensor, "term batch pos column"]
+Stream = Float[Tensor, "_batch _pos d_model"]
+
+REMAINDER = None
+"""In place of a path, for the sum of all those that were not asked for."""
+ByPath = dict[Path | None, Tensor]
+CHANGED_BY_A_HOOK = 1 / 8
+"""The share of the tolerance above which a head's output counts as overwritten."""
 
 
-def nodes_of(model: Model, folded: Folded, below: int) -> list[Node]:
-    """The heads and other sources in the layers under `below`."""
-    nodes, points = heads_of(folded, below), model.hook_dict
-    for index, layer in enumerate(folded.layers[:below]):
-        if any(has_users_hook(points[f"blocks.{index}.attn.hook_{x}"]) for x in "vz"):
-            nodes.append(Node(index, HOOK))
+def nodes_of(family: TransformerFamily, folded: Folded, below: int | None = None) -> list[Node]:
+    """The heads and other sources in the layers under `below`, in order."""
+    nodes = []
+    for layer in folded.layers[:below]:
+        nodes += layer.heads
+        outputs = [Hook.V.at(layer.index), Hook.Z.at(layer.index)]
+        if family.hooks.users_places and any(map(family.hooks.has_users_hook_at, outputs)):
+            nodes.append(Node(Kind.HOOK, layer.index))
         if layer.has_mlp:
-            nodes.append(Node(index, MLP))
-    return sorted(nodes)
-
-
-def scale_hooks(folded: Folded) -> list[str | None]:
-    """The hook on each layer's attention norm and then on the final one, where there is one."""
-    readers = {f"blocks.{i}.ln1": layer.q for i, layer in enumerate(folded.layers)}
-    readers["ln_final"] = folded.unembed
-    return [reader.norm and f"{name}.hook_scale" for name, reader in readers.items()]
-
-
-def read_scales(folded: Folded, cache: dict[str, Tensor], shape: Sequence[int]) -> list[Tensor]:
-    """Each scale as [batch, pos, 1]. With split inputs they have a head axis, of equal entries."""
-    ones = folded.W_E.new_ones(*shape, 1)
-    return [cache[n].flatten(2)[..., :1].to(ones) if n else ones for n in scale_hooks(folded)]
+            nodes.append(Node(Kind.MLP, layer.index))
+    return nodes
 
 
 class Trace:
+    """A run on some inputs of one length, from which the stream can be split by path.
+
+    Attributes:
+        logits: The run's own.
+        activations: Those that the paths need, and any that were asked for as `also`.
+        scales: `[batch, pos, 1]`, of each layer's attention norm and then of the final one.
+        sources: What each path starts from, under the path that has passed no head yet.
+    """
+
     def __init__(
-        self,
-        model: Model,
-        folded: Folded,
-        run: Runner,
-        toks: Int[Tensor, "batch pos"],
-        also: Sequence[str] = (),
+        self, run: Runner, toks: Int[Tensor, "batch pos"], also: Collection[Site] = ()
     ) -> None:
-        self.folded, layers = folded, range(len(folded.layers))
-        self.nodes = nodes_of(model, folded, len(layers))
-        start = "blocks.0.hook_resid_pre" if layers else "hook_embed"
-        names = [start, *filter(None, scale_hooks(folded)), *also]
-        names += [f"blocks.{i}.attn.hook_{part}" for i in layers for part in ("pattern", "z")]
-        names += [f"blocks.{x.layer}.hook_mlp_out" for x in self.nodes if x.unit == MLP]
-        is_hooked = bool(hooked_sites(model))
-        if is_hooked:
-            names += [f"blocks.{i}.hook_resid_pre" for i in layers]
-        self.logits, self.cache = run(toks, names)
-        self.scales = read_scales(folded, self.cache, toks.shape)
-        self.patterns = [self.cache[f"blocks.{i}.attn.hook_pattern"].to(folded.W_E) for i in layers]
-        self.z = [self.cache[f"blocks.{i}.attn.hook_z"] for i in layers]
+        self.family = run.family
+        self.folded = folded = run.folded
+        self.shape = toks.shape
+        self.logits, self.activations = run(toks, [*self._needed_sites(), *also])
+        self.scales = read_scales(folded, self.activations, toks.shape)
+        self._patterns = [self._at(Hook.PATTERN, layer).to(folded.W_E) for layer in folded.layers]
+        self._z = [self._at(Hook.Z, layer) for layer in folded.layers]
         self._unbiased_z: dict[int, Tensor] = {}
-        self.sources: dict[Path, Tensor] = {(): self.cache[start]}
-        if not layers and folded.W_pos is not None:
-            self.sources[()] = self.cache[start] + folded.W_pos[: toks.shape[1]]
-        for node in self.nodes:
-            if node.unit == MLP:
-                self.sources[node,] = self.cache[f"blocks.{node.layer}.hook_mlp_out"]
-            elif node.unit == HOOK:
-                self.sources[node,] = self._cut_overwritten_heads(model, node.layer)
-        for layer in layers if is_hooked else ():
-            what = f"The paths through layer {layer}"
-            require_agreement(model, what, self._mix_of_values(layer), self.z[layer])
+        self.sources = self._find_sources()
+        if self.family.hooks.users_places:
+            for layer in folded.layers:
+                what = f"The paths through layer {layer.index}"
+                require_agreement(self.family, what, self._own_z(layer), self._z[layer.index])
 
-    def _mix_of_values(self, layer: int) -> Float[Tensor, "batch pos head d_head"]:
+    def _needed_sites(self) -> Iterator[Site]:
+        yield from filter(None, scale_sites(self.folded))
+        if not self.folded.layers:
+            yield EMBED
+        for layer in self.folded.layers:
+            yield Hook.PATTERN.at(layer.index)
+            yield Hook.Z.at(layer.index)
+            if layer.has_mlp:
+                yield Hook.MLP_OUT.at(layer.index)
+            if layer.index == 0 or self.family.hooks.users_places:
+                yield Hook.RESID_PRE.at(layer.index)
+
+    def _at(self, hook: Hook, layer: Layer) -> Tensor:
+        return self.activations[hook.at(layer.index)]
+
+    def _find_sources(self) -> dict[Path, Tensor]:
+        layers = self.folded.layers
+        sources: dict[Path, Tensor] = {(): self._embeddings()}
+        for node in nodes_of(self.family, self.folded):
+            if node.kind is Kind.MLP:
+                sources[node,] = self._at(Hook.MLP_OUT, layers[node.layer])
+            elif node.kind is Kind.HOOK:
+                sources[node,] = self._cut_overwritten_heads(layers[node.layer])
+        return sources
+
+    def _embeddings(self) -> Stream:
+        if self.folded.layers:
+            return self._at(Hook.RESID_PRE, self.folded.layers[0])
+        if self.folded.W_pos is None:
+            return self.activations[EMBED]
+        return self.activations[EMBED] + self.folded.W_pos[: self.shape[1]]
+
+    def _through_heads(self, layer: Layer, stream: Stream) -> Tensor:
+        """The `z` that a stream gives, under this run's patterns and scales."""
+        values = layer.values(stream, self.scales[layer.index])
+        return mix_values(self._patterns[layer.index], values)
+
+    def _own_z(self, layer: Layer) -> Tensor:
         """What a layer's heads give if nothing interferes between the stream and their z."""
-        v = self.folded.layers[layer].v
-        scaled = self.cache[f"blocks.{layer}.hook_resid_pre"] / self.scales[layer]
-        values = torch.einsum("bkm,hmd->bkhd", scaled, v.W) + v.b
-        return torch.einsum("bhqk,bkhd->bqhd", self.patterns[layer], values)
+        return self._through_heads(layer, self._at(Hook.RESID_PRE, layer))
 
-    def _cut_overwritten_heads(self, model: Model, layer: int) -> Stream:
+    def _cut_overwritten_heads(self, layer: Layer) -> Stream:
         """Where a hook changed a head's output, paths through it end and a new one starts."""
-        z, own = self.z[layer], self._mix_of_values(layer)
-        cut = (own - z).abs().amax(-1, keepdim=True) > relative_error(model) / 8 * own.abs().max()
-        self.patterns[layer] = self.patterns[layer] * ~cut.transpose(1, 2)
-        self.z[layer] = z * ~cut
-        return (z * cut).flatten(2) @ self.folded.layers[layer].W_O.flatten(0, 1)
+        z = self._z[layer.index]
+        own = self._own_z(layer)
+        threshold = CHANGED_BY_A_HOOK * relative_error(self.family) * largest(own)
+        is_cut = (own - z).abs().amax(-1, keepdim=True) > threshold
+        cut_rows = rearrange(is_cut, "batch query head 1 -> batch head query 1")
+        self._patterns[layer.index] = self._patterns[layer.index].masked_fill(cut_rows, 0)
+        self._z[layer.index] = z.masked_fill(is_cut, 0)
+        return layer.write(z.masked_fill(~is_cut, 0), with_bias=False)
 
     @cached_property
     def _biases(self) -> tuple[list[Tensor], list[Tensor]]:
         """What biases alone put in the stream before each layer, and in each layer's z."""
-        streams, zs = [self.folded.W_E.new_zeros(1, 1, self.folded.W_E.shape[1])], []
-        for layer, pattern, scale in zip(
-            self.folded.layers, self.patterns, self.scales, strict=False
-        ):
-            read = streams[-1] @ layer.v.W.movedim(1, 0).flatten(1)
-            if read.any() or layer.v.b.any():
-                values = torch.addcdiv(layer.v.b.flatten(), read, scale).chunk(len(layer.W_O), 2)
-                zs.append(torch.stack([*map(torch.bmm, pattern.unbind(1), values)], 2))
-            else:  # As in the first layer of a folded model. The stream stays one constant.
-                zs.append(read.new_zeros(1, 1, *layer.v.b.shape))
-            streams.append(zs[-1].flatten(2) @ layer.W_O.flatten(0, 1) + (streams[-1] + layer.b_O))
+        streams = [self.folded.W_E.new_zeros(1, 1, self.folded.W_E.shape[1])]
+        zs = []
+        for layer in self.folded.layers:
+            if streams[-1].any() or layer.v.b.any():
+                zs.append(self._through_heads(layer, streams[-1]))
+            else:  # As in the first layer of a folded model. The stream then stays one vector.
+                zs.append(torch.zeros_like(layer.v.b)[None, None])
+            streams.append(streams[-1] + layer.write(zs[-1]))
         return streams, zs
 
-    def bias(self, below: int, direction: Direction) -> Values:
-        """The part of the stream before a layer that starts from a bias."""
-        return (self._biases[0][below] @ direction).expand(*self.sources[()].shape[:2], -1)
-
     def pull_back(self, head: Node, direction: Direction) -> Direction:
+        """The direction before a head that gives this one after it."""
         layer = self.folded.layers[head.layer]
-        return layer.v.W[head.unit] @ (layer.W_O[head.unit] @ direction)
+        return layer.v.W[head.index] @ (layer.W_O[head.index] @ direction)
 
-    def _carry(self, head: Node, values: Tensor) -> Tensor:
-        """Move values [batch, pos, ...] along a head's attention."""
-        weights = self.patterns[head.layer][:, head.unit] / self.scales[head.layer].mT
-        return (weights @ values.flatten(2)).view(values.shape)
+    def _carry(
+        self, head: Node, values: Iterable[Tensor]
+    ) -> Float[Tensor, "term column batch pos"]:
+        """Move several `Values` along a head's attention."""
+        scaled = torch.stack([*values]).div_(self.scales[head.layer][..., 0])
+        by_input = rearrange(scaled, "term column batch key -> batch (term column) key")
+        carried = by_input @ self._patterns[head.layer][:, head.index].mT
+        return rearrange(carried, "b (term column) query -> term column b query", term=len(scaled))
 
     def _head_totals(
-        self, layer: int, direction: Direction
-    ) -> Float[Tensor, "batch pos head column"]:
+        self, layer: Layer, direction: Direction
+    ) -> Float[Tensor, "head column batch pos"]:
         """For each head of a layer, the sum of all paths that end in it."""
-        if layer not in self._unbiased_z:
-            self._unbiased_z[layer] = (self.z[layer] - self._biases[1][layer]).flatten(0, 1)
-        through = self.folded.layers[layer].W_O @ direction
-        totals = self._unbiased_z[layer].transpose(0, 1) @ through
-        return totals.transpose(0, 1).unflatten(0, self.z[layer].shape[:2])
+        if layer.index not in self._unbiased_z:
+            z = self._z[layer.index] - self._biases[1][layer.index]
+            self._unbiased_z[layer.index] = rearrange(z, "batch pos head d -> head d (batch pos)")
+        totals = (layer.W_O @ direction).mT @ self._unbiased_z[layer.index]
+        return totals.view(*totals.shape[:2], *self.shape)
 
-    def _sources_under(self, below: int) -> Iterator[tuple[Path, Stream]]:
-        return ((path, x) for path, x in self.sources.items() if not path or path[0].layer < below)
+    def _from_sources(self, below: int, direction: Direction) -> dict[Path, Tensor]:
+        """What each source under a layer puts straight into the stream."""
+        return {
+            start: _along(stream, direction)
+            for start, stream in self.sources.items()
+            if not start or start[0].layer < below
+        }
 
     def split(
-        self, below: int, direction: Direction, paths: Sequence[Path]
-    ) -> Float[Tensor, "term batch pos column"]:
-        """The stream before a layer, along `direction`: the paths, the other paths, the biases."""
-        slots = {path: slot for slot, path in enumerate(paths)}
-        suffixes = {path[start:] for path in paths for start in range(len(path))}
-        rest = len(paths)
+        self, below: int, direction: Direction, paths: Sequence[Path], with_remainder: bool
+    ) -> Terms:
+        """The stream before a layer, along `direction`: the paths, any remainder, the biases."""
+        wanted = set(paths)
+        endings = {path[start:] for path in paths for start in range(len(path))}
+        found = self._arriving(below, direction, (), wanted, endings)
+        bias = _along(self._biases[0][below], direction).expand(-1, *self.shape)
+        terms = [found[path] for path in paths]
+        if with_remainder:
+            terms.append(found[REMAINDER] if REMAINDER in found else torch.zeros_like(bias))
+        return _columns_last(torch.stack([*terms, bias]))
 
-        def arriving(
-            below: int, direction: Direction, suffix: Path
-        ) -> Iterator[tuple[list[int], Tensor]]:
-            ends = {source: (x @ direction)[:, :, None] for source, x in self._sources_under(below)}
-            for layer in range(below):
-                heads = [Node(layer, unit) for unit in range(self.folded.n_heads)]
-                # Only one path ends in a head of layer 0, so there is nothing to open there.
-                opened = [head for head in heads if layer and (head, *suffix) in suffixes]
-                for head in opened:
-                    inner = arriving(layer, self.pull_back(head, direction), (head, *suffix))
-                    where, values = zip(*inner, strict=True)
-                    yield [*itertools.chain(*where)], self._carry(head, torch.cat(values, 2))
-                if len(opened) < len(heads):
-                    totals = self._head_totals(layer, direction).split(1, 2)
-                    ends |= {(head,): totals[head.unit] for head in heads if head not in opened}
-            left_out = [value for start, value in ends.items() if start + suffix not in slots]
-            yield from (
-                ([slots[s + suffix]], value) for s, value in ends.items() if s + suffix in slots
-            )
-            if left_out:
-                yield [rest], torch.cat(left_out, 2).sum(2, keepdim=True)
+    def _arriving(
+        self, below: int, direction: Direction, ending: Path, wanted: set[Path], endings: set[Path]
+    ) -> ByPath:
+        """The stream before a layer by path, each named as it is once `ending` follows.
 
-        bias = self.bias(below, direction)
-        terms = bias.new_empty(len(paths) + 2, *bias.shape)
-        terms[rest], terms[-1] = 0, bias
-        for where, values in arriving(below, direction, ()):
-            for slot, value in zip(where, values.unbind(2), strict=True):
-                terms[slot].add_(value) if slot == rest else terms[slot].copy_(value)
-        return terms
-
-    def ways_into(
-        self, suffix: Path, direction: Direction
-    ) -> tuple[list[Path], Float[Tensor, "start batch pos column"]]:
-        """Each source and head that can come before `suffix`, with the sum of all such paths.
-
-        `direction` has been pulled back along the suffix.
+        A head is opened, to see the paths into it, only if a wanted path goes that way.
         """
-        below = suffix[0].layer if suffix else len(self.folded.layers)
-        sources = dict(self._sources_under(below))
-        parts = [(stream @ direction)[:, :, None] for stream in sources.values()]
-        parts += [self._head_totals(layer, direction) for layer in range(below)]
-        values = torch.cat(parts, 2)
-        for head in suffix:
-            values = self._carry(head, values)
-        starts = [*sources, *((head,) for head in heads_of(self.folded, below))]
-        return starts, rearrange(values, "batch pos start column -> start batch pos column")
+        sources = self._from_sources(below, direction)
+        found: list[tuple[Path | None, Tensor]] = [(x + ending, sources[x]) for x in sources]
+        for layer in self.folded.layers[:below]:
+            # Only one path ends in a head of layer 0, so there is nothing to open there.
+            opened = [x for x in layer.heads if layer.index and (x, *ending) in endings]
+            for head in opened:
+                pulled = self.pull_back(head, direction)
+                inside = self._arriving(layer.index, pulled, (head, *ending), wanted, endings)
+                found += zip(inside, self._carry(head, inside.values()), strict=True)
+            if len(opened) < layer.n_heads:
+                totals = zip(layer.heads, self._head_totals(layer, direction), strict=True)
+                found += [((head, *ending), x) for head, x in totals if head not in opened]
+
+        by_path: ByPath = {path: values for path, values in found if path in wanted}
+        if others := [values for path, values in found if path not in wanted]:
+            by_path[REMAINDER] = torch.stack(others).sum(0)
+        return by_path
+
+    def ways_into(self, ending: Path, direction: Direction) -> tuple[list[Path], Terms]:
+        """Each source and head that can come before `ending`, with the sum of all such paths.
+
+        `direction` has been pulled back along the ending.
+        """
+        below = ending[0].layer if ending else len(self.folded.layers)
+        sources = self._from_sources(below, direction)
+        values = list(sources.values())
+        for layer in self.folded.layers[:below]:
+            values += self._head_totals(layer, direction)
+        for head in ending:
+            values = list(self._carry(head, values))
+        starts = [*sources, *((head,) for head in self.folded.heads(below))]
+        return starts, _columns_last(torch.stack(values))
+
+
+def _along(stream: Stream, direction: Direction) -> Values:
+    read = direction.T @ rearrange(stream, "batch pos d_model -> d_model (batch pos)")
+    return read.view(-1, *stream.shape[:2])
+
+
+def _columns_last(terms: Float[Tensor, "term column batch pos"]) -> Terms:
+    return rearrange(terms, "term column batch pos -> term batch pos column")

@@ -1,44 +1,41 @@
 """`head_roles`: what each head does, as statements that carry their evidence."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.circuits.attention import attention_patterns, queries_that_matter, visible_keys
 from interp.circuits.copying import own_logits
-from interp.circuits.folded import Folded, fold
-from interp.circuits.paths import Node, heads_of
-from interp.circuits.readout import Readout
+from interp.circuits.ov import full_ov_circuits
+from interp.circuits.paths import require_heads
 from interp.errors import UnsupportedError
-from interp.legacy.hooks import overwrite
-from interp.legacy.inputs import as_tokens
-from interp.legacy.records import task_for
-from interp.legacy.running import at_answers, inspecting, rows_per_chunk
-from interp.legacy.scoring import answer_margin
-from interp.models.transformer.versions import Model
-from interp.patching.replacements import mean_activations
-from interp.patching.rerun import Rerun, view_for
-from interp.results import Labelled, Result, find_label
-from interp.tasks.base import Answers, Task
+from interp.explanations.habits import HABITS, habit_scores
+from interp.explanations.knockouts import Knockout, knock_out
+from interp.models.family import Model, TaskChoice
+from interp.models.transformer.family import TransformerFamily
+from interp.models.transformer.folding import fold
+from interp.models.transformer.trust import Runner
+from interp.nodes import Node
+from interp.results import Axes, Figure, Labelled, Result, find_label
+from interp.tasks.base import Task
 from interp.tasks.batch import Batch
 
-HABITS = ("duplicate-token", "previous-token", "early-token", "self-attending")
 EXCESS = 0.1
 """A habit takes at least this share of the attention that chance would put elsewhere."""
-OF_HEAD, OF_MODEL = 0.4, 0.15
+OF_HEAD = 0.4
+OF_MODEL = 0.15
 """Copying or suppressing moves a logit by these shares of the head's and the model's largest."""
 FELT = 0.01
 """A circuit weaker than this share of the model's strongest serves no token."""
-USUAL_FROM = 200
-"""The inputs that a head's usual attention at each pair of positions is a mean over."""
+SHOWN_ROLES = 40
 
 
 class Role(NamedTuple):
+    """One statement: this head has this role for these tokens."""
+
     head: str
     role: str
     tokens: tuple[str, ...]
@@ -54,13 +51,29 @@ class Role(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class HeadRoles(Result):
+    """What each head does. `roles["1.0"]` lists one head's statements.
+
+    >>> import interp
+    >>> roles = head_roles(interp.load_model("first-unique"), size=50)
+    >>> "duplicate-token" in [statement.role for statement in roles["0.2"]]
+    True
+
+    Attributes:
+        statements: Each role that a head has, with its tokens, score and effect of ablation.
+        scores: `[role, head, token]`, for every combination.
+    """
+
     statements: tuple[Role, ...]
     scores: Labelled
-    """`[role, head, token]`, for every combination."""
 
     def __getitem__(self, head: str) -> list[Role]:
         heads = self.scores.axes["head"]
-        return [x for x in self.statements if x.head == heads[find_label("head", head, heads)]]
+        label = heads[find_label("head", head, heads)]
+        return [statement for statement in self.statements if statement.head == label]
+
+    def plot(self) -> Figure:
+        """A heatmap of the scores, heads against tokens, for each role."""
+        return self._figure()
 
     def tokens(self, role: str) -> dict[str, tuple[str, ...]]:
         """The heads that have a role, each with the tokens that it has it for."""
@@ -75,7 +88,7 @@ class HeadRoles(Result):
         return pd.DataFrame(rows, columns=list(Role._fields))
 
     def preview(self) -> pd.DataFrame:
-        return self.to_frame().head(40)
+        return self.to_frame().head(SHOWN_ROLES)
 
     def measures(self) -> dict[str, float]:
         """For each habit, the mean over tokens of the best head's score."""
@@ -83,150 +96,108 @@ class HeadRoles(Result):
         return {habit: float(x[x.isfinite()].mean()) for habit, x in best.items()}
 
 
+class _Evidence(NamedTuple):
+    """For one role."""
+
+    score: Float[Tensor, "head token"]
+    holds: Bool[Tensor, "head token"]
+
+
+class _Claim(NamedTuple):
+    """A statement that has yet to be tested by ablation."""
+
+    head: Node
+    role: str
+    tokens: tuple[int, ...]
+    score: float
+
+
 def head_roles(
-    model: Model, task: Task | str | None = None, *, size: int = 1000, seed: int = 42
+    model: Model, task: TaskChoice = None, *, size: int = 1000, seed: int = 42
 ) -> HeadRoles:
-    """Measure each head's attention habits and its effect on the logits, token by token.
+    """Get a first idea of what each head does, token by token.
+
+    Four roles are habits of attention. `copying` and `suppressing` come from the diagonal of the
+    head's OV circuit. A head `serves` a token if that token's strongest OV circuit, of one head or
+    two, ends in it.
 
     >>> import interp
     >>> roles = head_roles(interp.load_model("first-unique"), size=200)
     >>> "".join(sorted(token for some in roles.tokens("serves").values() for token in some))
     'abcdefghij'
 
-    `copying` and `suppressing` come from the diagonal of the head's OV circuit. A token is served
-    by the head in which its strongest OV circuit, of one head or two, ends.
+    Args:
+        model: A Transformer.
+        task: Gives the inputs and their answers. Default: the model's own.
+        size: How many inputs to measure on.
+        seed: The same seed draws the same inputs.
+
+    Returns:
+        The statements, each with the change in accuracy when its head is ablated, and all scores.
     """
-    task = task_for(model, task)
-    folded, toks = fold(model, task.seq_len), as_tokens(model, task.sample(size, seed))
-    heads, scores = heads_of(folded), _habits(model, folded, task, toks)
-    holds = {habit: score >= EXCESS for habit, score in scores.items()}
-    if (through_ov := _through_ov(model, task, heads, toks)) is not None:
-        own, strongest = through_ov
-        free = torch.isin(torch.arange(len(task.vocab)), toks[:, len(task.prefix) :].cpu().unique())
-        largest = (own * free).abs().amax(1, keepdim=True)
-        strong = free & (own.abs() >= (OF_HEAD * largest).maximum(OF_MODEL * largest.max()))
-        scores |= {"copying": own, "suppressing": own, "serves": strongest}
-        holds |= {"copying": strong & (own > 0), "suppressing": strong & (own < 0)}
-        is_felt = strongest > FELT * (strongest * free).max()
-        holds["serves"] = free & is_felt & (strongest == strongest.amax(0))
-    held = [(i, role, x[i]) for i in range(len(heads)) for role, x in holds.items() if x[i].any()]
-    ablations = [(heads[i], chosen | (role not in HABITS)) for i, role, chosen in held]
-    statements = []
-    for (index, role, chosen), (change, count) in zip(
-        held, _ablated(model, task, toks, ablations), strict=True
-    ):
-        effect = (
-            change[-1] / count[-1]
-            if role in HABITS
-            else change[:-1][chosen].sum() / count[:-1][chosen].sum()
-        )
-        tokens = tuple(task.vocab[token] for token in chosen.nonzero()[:, 0].tolist())
-        score = float(scores[role][index, chosen].mean())
-        statements.append(Role(str(heads[index]), role, tokens, score, float(effect)))
-    axes: dict[str, Any] = {"role": list(scores), "head": [*map(str, heads)], "token": task.vocab}
-    return HeadRoles(tuple(statements), Labelled("Role", torch.stack([*scores.values()]), axes))
+    family = TransformerFamily.of(model, task)
+    task = family.require_task()
+    folded = fold(family, task.seq_len)
+    require_heads(folded)
+    toks = task.sample(size, seed).toks.to(family.device)
+
+    habits = habit_scores(Runner(family, folded, Batch.of(toks)), task, toks)
+    evidence = {habit: _Evidence(score, score >= EXCESS) for habit, score in habits.items()}
+    evidence |= _from_ov_circuits(model, task, toks)
+    statements = _tested(family, task, toks, _claims(folded.heads(), evidence))
+
+    heads = [str(head) for head in folded.heads()]
+    axes: Axes = {"role": list(evidence), "head": heads, "token": task.vocab}
+    scores = torch.stack([each.score for each in evidence.values()])
+    return HeadRoles(statements, Labelled("Role", scores, axes))
 
 
-def _z(head: Node) -> str:
-    return f"blocks.{head.layer}.attn.hook_z"
-
-
-def _habits(
-    model: Model, folded: Folded, task: Task, toks: Int[Tensor, "batch pos"]
-) -> dict[str, Float[Tensor, "head token"]]:
-    """(attention − chance) / (1 − chance), where there is both such a key and another.
-
-    Chance is an even spread. For duplicates it is at least what the head's usual attention at those
-    positions would give them, so that a head which only follows positions scores 0.
-    """
-    totals = torch.zeros(len(HABITS), 4, len(heads_of(folded)), len(task.vocab), device=toks.device)
-    usual = _usual_attention(model, toks[:USUAL_FROM])
-    for chunk in toks.split(rows_per_chunk(model, toks)):
-        patterns = attention_patterns(model, Batch.of(chunk)).values.float()
-        kinds = _kinds_of_key(chunk, len(task.prefix), folded.causal)
-        for layer, visible in enumerate(visible_keys(model, folded, chunk)):
-            heads = slice(layer * folded.n_heads, (layer + 1) * folded.n_heads)
-            seen = visible.transpose(0, 1)
-            matters = queries_that_matter(folded, task, chunk, layer)
-            for kind, total in zip(kinds, totals, strict=True):
-                even = (kind & seen).sum(-1) / seen.sum(-1)
-                mass, positional = ((x[heads] * kind).sum(-1) for x in (patterns, usual))
-                parts = torch.broadcast_tensors(mass, even, positional, torch.ones_like(even))
-                counted = torch.stack(parts).where(matters & (even > 0) & (even < 1), 0)
-                total[:, heads].index_add_(2, chunk.flatten(), counted.flatten(2))
-    scores = {}
-    for habit, (mass, even, positional, count) in zip(HABITS, totals.cpu(), strict=True):
-        chance = even.maximum(positional) if habit == "duplicate-token" else even
-        # A head whose usual positions always hold duplicates leaves nothing to gain.
-        scores[habit] = (mass - chance) / (count - chance).maximum(0.01 * count)
-    return scores
-
-
-def _usual_attention(
-    model: Model, toks: Int[Tensor, "batch pos"]
-) -> Float[Tensor, "head 1 pos pos"]:
-    total = torch.zeros(())
-    for chunk in toks.split(rows_per_chunk(model, toks)):
-        patterns = attention_patterns(model, Batch.of(chunk)).values.float()
-        total = total + patterns.sum(1, keepdim=True)
-    return total / len(toks)
-
-
-def _kinds_of_key(toks: Int[Tensor, "batch pos"], skip: int, causal: bool) -> list[Tensor]:
-    """For each habit, the keys that each query would attend to, as [batch, query, key] or less."""
-    key = torch.arange(toks.shape[1], device=toks.device)
-    query, same = key[:, None], toks[:, :, None] == toks[:, None, :]
-    in_first_third = (key >= skip) & (key - skip < (query - skip) // 3) & causal
-    # A previous token that equals the query would also be found by a duplicate-token head.
-    return [same & (key != query), (key == query - 1) & ~same, in_first_third & ~same, key == query]
-
-
-def _through_ov(
-    model: Model, task: Task, heads: list[Node], toks: Tensor
-) -> tuple[Tensor, Tensor] | None:
-    """`own_logits`, if the outputs are the tokens and the model has OV circuits."""
+def _from_ov_circuits(
+    model: Model, task: Task, toks: Int[Tensor, "batch pos"]
+) -> dict[str, _Evidence]:
+    """There is none unless the outputs are the tokens, and the model has OV circuits."""
+    if list(task.outputs) != list(task.vocab):
+        return {}
     try:
-        return own_logits(model, heads, toks) if list(task.outputs) == list(task.vocab) else None
+        own, strongest = own_logits(full_ov_circuits(model, toks, task=task))
     except UnsupportedError:
-        return None
+        return {}
+    occurs = torch.isin(torch.arange(len(task.vocab)), toks[:, len(task.prefix) :].cpu().unique())
+    size = own.abs().where(occurs, 0)
+    needed = (OF_HEAD * size.amax(1, keepdim=True)).maximum(OF_MODEL * size.max())
+    is_strong = occurs & (size >= needed)
+    is_felt = occurs & (strongest > FELT * strongest.where(occurs, 0).max())
+    return {
+        "copying": _Evidence(own, is_strong & (own > 0)),
+        "suppressing": _Evidence(own, is_strong & (own < 0)),
+        "serves": _Evidence(strongest, is_felt & (strongest == strongest.amax(0))),
+    }
 
 
-def _ablated(
-    model: Model, task: Task, toks: Tensor, ablations: list[tuple[Node, Bool[Tensor, " token"]]]
-) -> list[tuple[Tensor, Tensor]]:
-    """For each head and set of query tokens: the change in right answers, and out of how many.
-
-    Both are counted for each output that is a right answer, and lastly for all answers.
-    """
-    if not ablations:
-        return []
-    names = sorted({_z(head) for head, _ in ablations})
-    means = mean_activations(model, Batch.of(toks), names)
-    view, units = view_for(model, toks.shape[1], names), torch.arange(model.cfg.n_heads)
-    keys = [(head, tuple(queries.tolist())) for head, queries in ablations]
-    changes, count = dict.fromkeys(keys, torch.zeros(())), torch.zeros(())
-    with inspecting(model):
-        for chunk in toks.split(rows_per_chunk(model, toks)):
-            run, answers = (
-                Rerun(model, view, chunk, Readout(None, None, ()), names),
-                task.answers(chunk.cpu()),
-            )
-            groups = F.pad(answers.valid, (0, 1), value=True).float()
-            before, count = _right(run.logits, answers), count + groups.sum(0)
-            for head, queries in changes:
-                where = torch.tensor(queries)[chunk.cpu()][..., None] & (units == head.unit)
-                after = run(
-                    {
-                        _z(head): overwrite(
-                            where[..., None].to(chunk.device), means[_z(head)].to(run.logits)
-                        )
-                    }
-                )
-                changes[head, queries] = (
-                    changes[head, queries] + (_right(after, answers) - before) @ groups
-                )
-    return [(changes[key], count) for key in keys]
+def _claims(heads: list[Node], evidence: dict[str, _Evidence]) -> list[_Claim]:
+    claims = []
+    for row, head in enumerate(heads):
+        for role, (score, holds) in evidence.items():
+            if tokens := holds[row].nonzero()[:, 0].tolist():
+                claims.append(_Claim(head, role, tuple(tokens), float(score[row, tokens].mean())))
+    return claims
 
 
-def _right(logits: Float[Tensor, "1 batch pos out"], answers: Answers) -> Float[Tensor, " answer"]:
-    return (answer_margin(at_answers(logits[0].cpu(), answers), answers.valid) > 0).float()
+def _tested(
+    family: TransformerFamily, task: Task, toks: Int[Tensor, "batch pos"], claims: list[_Claim]
+) -> tuple[Role, ...]:
+    """Each claim with its `ablated`, which `Role` describes."""
+    if not claims:
+        return ()
+    every_token = tuple(range(len(task.vocab)))
+    knockouts = [Knockout(x.head, x.tokens if x.role in HABITS else every_token) for x in claims]
+    changes = knock_out(family, task, toks, knockouts)
+    statements = []
+    for claim, knockout in zip(claims, knockouts, strict=True):
+        if claim.role in HABITS:
+            ablated = changes.overall(knockout)
+        else:
+            ablated = changes.where_answer_is(knockout, list(claim.tokens))
+        words = tuple(task.vocab[token] for token in claim.tokens)
+        statements.append(Role(str(claim.head), claim.role, words, claim.score, ablated))
+    return tuple(statements)

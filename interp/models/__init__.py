@@ -4,4 +4,4 @@ This is the one generic place that names the families. Importing them registers 
 """
 
 from interp.models.pair import splits  # noqa: F401
-from interp.models.transformer import siblings  # noqa: F401
+from interp.models.transformer import reruns, siblings  # noqa: F401

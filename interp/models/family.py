@@ -70,9 +70,10 @@ class Run(NamedTuple):
 class Family(ABC):
     """One kind of model. Subclass it to give the generic tools a kind of your own.
 
-    Defining the subclass registers it. It needs `accepts`, `sizes` and `site_axes`; the rest has
-    defaults for a hooked module that maps `[batch, pos]` ids to `[batch, pos, output]` logits.
-    An instance is one model with its task, and lasts for one call of a tool.
+    Defining the subclass registers it. It needs `accepts` and `sizes`, and for patching,
+    `site_axes`. The rest has defaults for a module that maps `[batch, pos]` ids to
+    `[batch, pos, output]` logits. An instance is one model with its task, and lasts for one call
+    of a tool.
 
     >>> import interp
     >>> family = Family.of(interp.load_model("first-unique"))
@@ -127,10 +128,6 @@ class Family(ABC):
     @abstractmethod
     def sizes(self) -> Sizes:
         """Those of this model."""
-
-    @abstractmethod
-    def site_axes(self, length: int) -> dict[Site, tuple[str, ...]]:
-        """The sites that can be patched on inputs this long, with their axes after the batch."""
 
     # Its task
 
@@ -278,6 +275,10 @@ class Family(ABC):
         return toks.roll(1, dims=1)
 
     # Patching
+
+    def site_axes(self, length: int) -> dict[Site, tuple[str, ...]]:
+        """The sites that can be patched on inputs this long, with their axes after the batch."""
+        return {}
 
     def axis_labels(self, inputs: Inputs, batch: Batch) -> Mapping[str, Sequence[Hashable]]:
         """Labels for the axes of a site that are not to be numbered from 0."""

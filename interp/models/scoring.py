@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.errors import InputError
 from interp.limits import LOGIT_ELEMENTS
 from interp.models.batching import require_rows_alike
 from interp.models.family import Family
@@ -62,6 +63,8 @@ def at_answers(
     An output of the task that the model never gives gets −∞.
     """
     from_the_end = answers.positions - length
+    if logits.shape[1] < length and (from_the_end < -logits.shape[1]).any():
+        raise InputError("The task scores positions at which this model gives no answer.")
     picked = logits[answers.rows, from_the_end]
     missing = answers.valid.shape[1] - picked.shape[1]
     return F.pad(picked, (0, missing), value=-torch.inf) if missing else picked

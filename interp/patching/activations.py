@@ -1,68 +1,89 @@
-"""Activation patching and ablation, for Transformers and pair models alike."""
+"""Activation patching and ablation, for a model of any family."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, Unpack
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.folded import Folded
-from interp.circuits.readout import Part
-from interp.errors import InputError, unknown
-from interp.legacy.hooks import Edit, overwrite
-from interp.legacy.inputs import as_batch
-from interp.legacy.records import on_task
-from interp.legacy.running import inspecting
-from interp.models.pair.model import PairModel
-from interp.models.transformer.versions import Model, is_causal
-from interp.patching.effects import CHECKED_CELLS, Effects, sweep
-from interp.patching.metrics import (
-    Logits,
-    Measure,
-    Metric,
-    MetricOptions,
-    make_metric,
-    task_option,
-)
+from interp.errors import InputError, LabelError, unknown
+from interp.models.family import Family, Model, TaskChoice, family_of
+from interp.models.requests import Part, Positions
+from interp.models.reruns import rerunner
+from interp.models.vocabulary import Tokens
+from interp.patching.cell_runs import CellExperiment, CellRun
+from interp.patching.cells import At, By, Cells, head_named
+from interp.patching.effects import Effects
+from interp.patching.metrics import Metric, MetricChoice, by_id, make_metric
+from interp.patching.pairs import read_pair
 from interp.patching.replacements import (
-    Replacements,
-    fitted,
+    Donor,
+    from_constants,
+    from_inputs,
     mean_activations,
     resampled,
 )
-from interp.patching.rerun import (
-    EVERYWHERE,
-    Rerun,
-    aligned,
-    chunks_of,
-    gradients,
-    view_for,
-)
-from interp.patching.sites import Cells
+from interp.patching.sweeps import CHECKED_CELLS, sweep
 from interp.tasks.batch import Batch
-from interp.tasks.search.layout import size_of
-from interp.tasks.search.question import Question
+from interp.tasks.inputs import Inputs
 
-Axes = str | Sequence[str] | None
 ABLATIONS = ("zero", "mean", "resample")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ActivationEffects(Effects):
+    """The effect of patching each cell of an activation. A head is looked up as "0.1".
+
+    >>> import interp
+    >>> effects = patch(interp.load_model("first-unique"), "?abac", "?abbc")
+    >>> bool(effects["1.2"] == effects.at(head="1.2") == effects.at(layer=1, head=2))
+    True
+
+    Attributes:
+        layers: Those in which something was patched.
+    """
+
+    layers: tuple[int | None, ...]
+
+    def __getitem__(self, label: Hashable) -> Tensor:
+        return self.at(head=label) if head_named(label) else super().__getitem__(label)
+
+    def at(self, **labels: Hashable) -> Tensor:
+        head = head_named(labels.get("head"))
+        if head is None:
+            return super().at(**labels)
+        if labels.get("layer", head.layer) != head.layer:
+            raise LabelError(f"Head {head} is not in layer {labels['layer']}.")
+        if "layer" in self.axes:
+            return super().at(**labels | {"layer": head.layer, "head": head.index})
+        if self.layers != (head.layer,):
+            raise LabelError(
+                f"No cell is about head {head} alone: each patches the layers {list(self.layers)}. "
+                'Sweep with by=("layer", "head").'
+            )
+        return super().at(**labels | {"head": head.index})
 
 
 def patch(
     model: Model,
-    clean: Any,
-    corrupt: Any,
+    clean: Inputs,
+    corrupt: Inputs,
     site: str = "z",
     *,
-    by: Axes = None,
-    at: Mapping[str, Any] | None = None,
+    by: By = None,
+    at: At = None,
     denoise: bool = False,
     estimate: bool = False,
     check: int = CHECKED_CELLS,
-    **measured: Unpack[MetricOptions],
-) -> Effects:
-    """Run `clean` with one part at a time taken from `corrupt`, and see how a metric changes.
+    metric: MetricChoice = None,
+    target: Tokens | None = None,
+    versus: Tokens | None = None,
+    position: Positions | None = None,
+    task: TaskChoice = None,
+) -> ActivationEffects:
+    """Find which parts of an activation carry the difference between two inputs.
+
+    It runs `clean` with one part at a time taken from `corrupt`, and sees how a metric changes.
 
     >>> import interp
     >>> model = interp.load_model("first-unique")
@@ -70,227 +91,137 @@ def patch(
     torch.Size([2, 3, 5])
 
     Args:
-        model: A Transformer or a pair model.
+        model: Any model.
         clean: Inputs of any lengths. The metric is always against their answers.
         corrupt: As many inputs, each as long as its clean one.
         site: A hook's name, or its last part for that hook in every layer.
-        by: The axes to sweep. The patch covers the others whole, or what `at` picks from them.
-        at: Labels to keep, by axis. A negative position counts from each input's own end.
+        by: The axes to sweep. Default: the layer, and the head if the site has heads. A patch
+            covers the other axes whole, or what `at` picks from them.
+        at: Labels to keep, by axis, such as `{"head": "0.1", "position": -1}`. A negative position
+            counts from each input's own end.
         denoise: Run `corrupt` with parts taken from `clean` instead.
-        estimate: Attribution patching: all cells from one gradient.
+        estimate: Attribution patching: estimate every cell from one gradient.
         check: How many cells of an estimate are also patched exactly.
-        **measured: What is measured. `target`, less `versus`, is a logit; or `metric` is "margin",
-            "loss", "accuracy", "kl" or a function of the logits. `position` is one position, or
-            one for each input. `task` reads text and gives the answers.
+        metric: "margin", "loss" or "accuracy" against the task's answers; "kl" from the clean
+            output; or a function of the logits. Default: "margin", or with no task, "kl".
+        target: Measure this logit instead: one token, one for each input, or one for each position.
+        versus: A logit to subtract from the target's, given in the same way.
+        position: Where to measure: one position, or one for each input. -1 is each input's last.
+        task: Reads text and gives the answers. Default: the model's own.
+
+    Returns:
+        The change in the metric for each cell, with the `by` axes, and the unpatched `baseline`.
     """
-    with on_task(model, task_option(measured)):
-        batch, other = aligned(model, clean, corrupt)
-        cells = Cells(model, clean, batch, site, by, at)
-        metric = make_metric(model, batch, _by_id(clean, batch, measured))
-    base, donor = (other, batch) if denoise else (batch, other)
-    title = f"patching {site} from {'clean' if denoise else 'corrupt'} inputs"
-    return _intervene(model, metric, base, donor, cells, title, estimate, check)
+    family = family_of(model, task)
+    clean_batch, corrupt_batch = read_pair(family, clean, corrupt)
+    cells = Cells(family, clean, clean_batch, site, by, at)
+    target = by_id(target, clean, clean_batch)
+    versus = by_id(versus, clean, clean_batch)
+    measured = make_metric(family, clean_batch, metric, target, versus, position)
+
+    base = corrupt_batch if denoise else clean_batch
+    donor = from_inputs(clean_batch if denoise else corrupt_batch, cells.sites)
+    cause = f"patching {site} from {'clean' if denoise else 'corrupt'} inputs"
+    return _intervene(family, measured, base, donor, cells, cause, estimate, check)
 
 
 def ablate(
     model: Model,
-    inputs: Any,
+    toks: Inputs,
     site: str = "z",
     *,
     method: str = "mean",
-    by: Axes = None,
-    at: Mapping[str, Any] | None = None,
-    reference: Any = None,
+    by: By = None,
+    at: At = None,
+    reference: Inputs | None = None,
     seed: int = 0,
     estimate: bool = False,
     check: int = CHECKED_CELLS,
-    **measured: Unpack[MetricOptions],
-) -> Effects:
-    """As `patch`, with zeros, the mean over `reference`, or a random other input in its place.
+    metric: MetricChoice = None,
+    target: Tokens | None = None,
+    versus: Tokens | None = None,
+    position: Positions | None = None,
+    task: TaskChoice = None,
+) -> ActivationEffects:
+    """Find which parts of an activation the model needs, by removing one at a time.
 
     >>> import interp
     >>> model, data = interp.load_model("first-unique"), interp.get_task("first-unique").sample(50)
     >>> bool(ablate(model, data, "z", metric="accuracy").values.min() < -0.05)
     True
 
-    `reference` defaults to the inputs. The mean is at each position, over the inputs that reach
-    it; in a pair model it is over all pairs. Resampling draws, by `seed`, an input of equal length.
+    Args:
+        model: Any model.
+        toks: The inputs, of any lengths.
+        site: A hook's name, or its last part for that hook in every layer.
+        method: What takes the part's place. "zero"; "mean", at each position over the reference
+            inputs that reach it; or "resample", from a random reference input of equal length.
+        by: The axes to sweep, as in `patch`.
+        at: Labels to keep, by axis, as in `patch`.
+        reference: The inputs to take the mean over, or to resample from. Default: `toks`.
+        seed: For resampling.
+        estimate: Estimate every cell from one gradient.
+        check: How many cells of an estimate are also ablated exactly.
+        metric: What to measure, as in `patch`.
+        target: Measure this logit instead.
+        versus: A logit to subtract from the target's.
+        position: Where to measure: one position, or one for each input.
+        task: Reads text and gives the answers. Default: the model's own.
+
+    Returns:
+        The change in the metric for each cell, with the `by` axes, and the unablated `baseline`.
     """
     if method not in ABLATIONS:
         raise unknown("ablation", method, ABLATIONS)
-    with on_task(model, task_option(measured)):
-        batch = as_batch(model, inputs)
-        pool = batch if reference is None else as_batch(model, reference)
-        cells = Cells(model, inputs, batch, site, by, at)
-        metric = make_metric(model, batch, _by_id(inputs, batch, measured))
-    donor = _donor(model, method, batch, pool, list(cells.names.values()), seed)
-    return _intervene(
-        model, metric, batch, donor, cells, f"{method} ablation of {site}", estimate, check
-    )
+    family = family_of(model, task)
+    batch = family.read(toks)
+    pool = batch if reference is None else family.read(reference)
+    cells = Cells(family, toks, batch, site, by, at)
+    target = by_id(target, toks, batch)
+    versus = by_id(versus, toks, batch)
+    measured = make_metric(family, batch, metric, target, versus, position)
+
+    donor = _ablation(family, method, batch, pool, cells, seed)
+    cause = f"{method} ablation of {site}"
+    return _intervene(family, measured, batch, donor, cells, cause, estimate, check)
 
 
-def _donor(
-    model: Model, method: str, batch: Batch, pool: Batch, names: list[str], seed: int
-) -> Batch | Replacements:
-    is_pair = isinstance(model, PairModel)
+def _ablation(
+    family: Family, method: str, batch: Batch, pool: Batch, cells: Cells, seed: int
+) -> Donor:
     if method == "zero":
-        return dict.fromkeys(names, torch.zeros(()))
-    if method == "resample" and is_pair:
-        raise InputError("Other questions have other pairs. Use patch with a corrupt question.")
-    if pool is batch and len(batch) == 1 and not is_pair:
+        return from_constants(dict.fromkeys(cells.sites, torch.zeros(())))
+    if family.private_axes:  # The mean is also along those, so one input is enough for it.
+        if method == "resample":
+            axes = " and ".join(family.private_axes)
+            raise InputError(f"Other inputs have other {axes}. Use patch with a corrupt input.")
+    elif pool is batch and len(batch) == 1:
         raise InputError(f"A {method} ablation of one input needs others, passed as reference=.")
     if method == "resample":
-        return resampled(batch, pool, seed)
-    if pool.length < batch.length or (pool.length > batch.length and not is_causal(model)):
+        return from_inputs(resampled(batch, pool, seed), cells.sites)
+    if pool.length < batch.length or (pool.length > batch.length and not family.is_causal):
         raise InputError(f"The reference has {pool.length} tokens, not {batch.length}.")
-    return mean_activations(model, pool, names)
-
-
-def _by_id(inputs: Any, batch: Batch, measured: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A question's `target` and `versus` are given under its own names."""
-    if not isinstance(inputs, Question):
-        return measured
-    ids, translated = inputs.ids(size_of(batch.length)), dict(measured)
-    for key in {"target", "versus"} & measured.keys():
-        if measured[key] not in ids:
-            raise unknown("vertex", measured[key], ids)
-        translated[key] = ids[measured[key]]
-    return translated
-
-
-class _Patched:
-    """Inputs of one length, with the activations that are to take the place of theirs."""
-
-    def __init__(
-        self,
-        model: Model,
-        folded: Folded | None,
-        metric: Metric,
-        part: Part,
-        base: Batch,
-        donor: Batch | Replacements,
-        cells: Cells,
-    ) -> None:
-        self.cells, self.length = cells, part.toks.shape[1]
-        self.names = list(cells.names.values())
-
-        def run(batch: Batch, view: Folded | None) -> Rerun:
-            toks = batch.toks[part.rows, : self.length]
-            return Rerun(model, view, toks, part.readout, self.names)
-
-        self.run = of_clean = run(base, folded)
-        if isinstance(donor, Batch):
-            other = run(donor, None)
-            self.new = self.run.donated_by(other)
-            if donor is metric.request.batch:
-                of_clean = other
-        else:
-            self.new = {name: fitted(donor[name], self.run.cache[name]) for name in self.names}
-        self.clean_logits = of_clean.logits
-        self.sizes = self.run.cache[self.names[0]].shape[2:]
-
-    def starts(self, cells: Int[Tensor, " cell"]) -> Int[Tensor, " cell"]:
-        """For each cell, the first position that has to be run again."""
-        if not self.run.skips_earlier_positions:
-            return torch.zeros_like(cells)
-        return self.cells.reach("position", cells, self.length)[0]
-
-    def logits(self, cells: Int[Tensor, " cell"], first_layer: int) -> Logits:
-        """One copy of the inputs for each cell, with that cell patched."""
-        names = [*self.cells.names.values()]
-        if "layer" in self.cells.axes:
-            names = [self.cells.names[first_layer]]
-        span = EVERYWHERE
-        if self.run.skips_earlier_positions:
-            first, last = self.cells.reach("position", cells, self.length)
-            stop = int(last.max()) + 1
-            span = slice(int(first.min()), stop if len(names) == 1 and stop < self.length else None)
-        mask = self.cells.mask(cells, self.sizes).to(self.run.toks.device)
-        mask = mask[:, :, span] if mask.shape[2] > 1 else mask
-        edits = {name: self._edit(mask, self.new[name][:, :, span]) for name in names}
-        return self.run(edits, len(cells), span)
-
-    def _edit(self, mask: Tensor, new: Tensor) -> Edit:
-        if self.run.folded is None:
-            return overwrite(mask, new)
-        # The same for finite numbers, and many times faster once the mask spans whole inputs.
-        weight = mask.expand(len(mask), 1, *new.shape[2:]).to(new.dtype).contiguous()
-        return partial(torch.lerp, end=new, weight=weight)
-
-    def blended(self, share: float) -> tuple[Logits, Tensor]:
-        """Logits as a function of how far each number is patched, at `share`; and those weights."""
-        covered = self.cells.covered(self.sizes)
-        start = (share * covered).to(self.new[self.names[0]])
-        weights = start.expand(len(self.names), *self.sizes).clone().requires_grad_()
-        edits = {
-            name: partial(torch.lerp, end=self.new[name], weight=weight)
-            for name, weight in zip(self.names, weights, strict=True)
-        }
-        return self.run(edits), weights
+    return from_constants(mean_activations(family, pool, cells.sites))
 
 
 def _intervene(
-    model: Model,
+    family: Family,
     metric: Metric,
     base: Batch,
-    donor: Batch | Replacements,
+    donor: Donor,
     cells: Cells,
-    title: str,
+    cause: str,
     estimate: bool,
     check: int,
-) -> Effects:
-    folded = view_for(model, base.length, list(cells.names.values()))
+) -> ActivationEffects:
+    """Run `base` with each cell in turn taken from `donor`."""
+    start_rerun = rerunner(family, cells.sites, base.length)
 
-    def chunks() -> Iterator[tuple[list[_Patched], Measure]]:
-        for parts in chunks_of(model, metric):
-            runs = [_Patched(model, folded, metric, part, base, donor, cells) for part in parts]
-            yield runs, metric.on(parts, [each.clean_logits for each in runs])
+    def prepare(parts: list[Part]) -> CellExperiment:
+        reruns = [start_rerun(part.of(base), part.readout) for part in parts]
+        runs = [CellRun(x, donor(x, part), cells) for x, part in zip(reruns, parts, strict=True)]
+        clean = [rerun.logits if base is metric.request.batch else None for rerun in reruns]
+        return CellExperiment(runs, metric, metric.on(parts, clean))
 
-    def exact(wanted: Tensor) -> tuple[float, Tensor]:
-        total = torch.stack([_exact(runs, measure, wanted) for runs, measure in chunks()]).sum(0)
-        return float(total[0]), total[1:]
-
-    def first_order(share: float) -> Tensor:
-        return torch.stack([_first_order(*chunk, metric, share) for chunk in chunks()]).sum(0)
-
-    with inspecting(model):
-        title = f"Change in {metric.name} from {title}"
-        return sweep(title, metric, cells.axes, exact, first_order if estimate else None, check)
-
-
-def _exact(
-    runs: list[_Patched], measure: Measure, wanted: Int[Tensor, " cell"]
-) -> Float[Tensor, " entry"]:
-    """A chunk's share of the unpatched metric, and then of each cell's change to it."""
-    unpatched = measure([each.run.logits for each in runs])
-    if not len(wanted):
-        return unpatched
-    changes = unpatched.new_empty(len(wanted))
-    most_copies = min(each.run.most_copies for each in runs)
-    layers = runs[0].cells.first_layers(wanted)
-    for group in _groups(layers, runs[0].starts(wanted), most_copies):
-        for some in group.split(most_copies):
-            logits = [each.logits(wanted[some], int(layers[some[0]])) for each in runs]
-            changes[some] = measure(logits) - unpatched
-    return torch.cat([unpatched, changes])
-
-
-def _groups(
-    layers: Int[Tensor, " cell"], starts: Int[Tensor, " cell"], most_copies: int
-) -> list[Tensor]:
-    """Cells that begin at one layer and position, and so share everything before it.
-
-    On few inputs a run costs mostly its overhead, so neighbouring positions are then put together.
-    """
-    beginnings = layers * (int(starts.max()) + 1) + starts
-    cells_each = len(starts) // len(beginnings.unique())
-    together = max(1, most_copies // (2 * cells_each))
-    beginnings -= starts % together  # With 3 together, positions 0 1 2 3 4 begin at 0 0 0 3 3.
-    return [(beginnings == each).nonzero()[:, 0] for each in beginnings.unique()]
-
-
-def _first_order(runs: list[_Patched], measure: Measure, metric: Metric, share: float) -> Tensor:
-    with torch.enable_grad():
-        logits, weights = zip(*(each.blended(share) for each in runs), strict=True)
-        slopes = gradients(measure(logits), list(weights), metric)
-    return torch.stack([runs[0].cells.totals(slope) for slope in slopes]).sum(0)
+    effects = sweep(family, metric, prepare, cells.axes, cause, estimate, check)
+    return ActivationEffects(**vars(effects), layers=tuple(site.layer for site in cells.sites))

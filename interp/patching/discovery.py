@@ -1,50 +1,74 @@
-"""`find_circuit`: few edges that keep most of the behaviour."""
+"""`find_circuit`: few edges of a Transformer that keep most of its behaviour."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 import torch
+from jaxtyping import Int
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from interp.errors import InputError, TooLargeError, require_count, unknown
-from interp.legacy.inputs import as_tokens
-from interp.legacy.records import task_for
-from interp.legacy.running import inspecting
 from interp.limits import require_memory
-from interp.models.transformer.versions import Model
-from interp.patching.edges import WiredChunk, measure_sets, wired_chunks
+from interp.models.family import Model, TaskChoice
+from interp.models.transformer.family import TransformerFamily
 from interp.patching.metrics import ON_ANSWERS, make_metric
-from interp.patching.wiring import Wiring
-from interp.results import Result
-from interp.tasks.base import Task
+from interp.patching.sweeps import Chunks
+from interp.patching.wired_chunks import Edges, EdgeSetup, WiredChunk
+from interp.patching.wired_runs import WiredModel
+from interp.results import Figure, Result
 from interp.tasks.batch import Batch
 
 MAX_EDGES = 5_000
+BYTES_PER_NUMBER = 24
+"""For each number that each writer puts into the stream: its clean, corrupt and patched copies."""
+DROPPED_TOGETHER = 64
+"""One edge in this many of those left is dropped at a time."""
 REMEASURED = 8
 """After each drop, at least this many of the cheapest edges are measured again."""
-RANDOM_CIRCUITS, CURVE_POINTS = 5, 24
+RANDOM_CIRCUITS = 5
+CURVE_POINTS = 24
+FINER_POINTS = 9
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Circuit(Result):
+    """Some edges of a model, and how much of its behaviour they keep by themselves.
+
+    >>> import interp
+    >>> circuit = find_circuit(interp.load_model("first-unique"), keep=0.5, size=4)
+    >>> len(circuit.edges) < circuit.of == 52
+    True
+
+    Attributes:
+        edges: The edges kept, each with the share of the behaviour that is lost without it.
+        of: How many edges the model has.
+        metric: What the behaviour is measured by.
+        keep: The share that was asked for.
+        faithfulness: The share kept on held-out inputs: 1 is the whole model, and 0 is every edge
+            resampled.
+        random_faithfulness: The same for as many random edges.
+        curve: Held-out faithfulness by number of edges, for the circuits found and for random ones.
+    """
+
     edges: dict[str, float]
-    """The edges kept, each with the share of the behaviour that the circuit loses without it."""
     of: int
     metric: str
     keep: float
-    """The share that was asked for."""
     faithfulness: float
-    """On held-out inputs: 1 is the whole model, and 0 is every edge resampled."""
     random_faithfulness: float
     curve: pd.DataFrame
-    """Held-out faithfulness by number of edges, for the circuits found and for random ones."""
 
     @property
     def fell_short(self) -> bool:
         """Whether the circuit keeps less than was asked for, on the held-out inputs."""
         return self.faithfulness < self.keep - 1e-9
+
+    def plot(self) -> Figure:
+        """A diagram of the circuit, beside the faithfulness of circuits of every size."""
+        return self._figure()
 
     def summary(self) -> str:
         text = (
@@ -68,83 +92,141 @@ class Circuit(Result):
 
 def find_circuit(
     model: Model,
-    task: Task | str | None = None,
+    task: TaskChoice = None,
     *,
     keep: float = 0.95,
     metric: str = "accuracy",
     size: int = 128,
     seed: int = 0,
 ) -> Circuit:
-    """Drop the least needed edge again and again, and return the smallest set that keeps `keep`.
+    """Find a small set of edges that does the task by itself.
 
-    A dropped edge carries what it would for another random input. The search is greedy, on `size`
-    inputs, so a smaller circuit may exist. Every figure returned is from `size` other inputs.
+    It drops the least needed edge again and again. A dropped edge carries what it would for another
+    random input. The search is greedy, so a smaller circuit may exist.
+
+    >>> import interp
+    >>> circuit = find_circuit(interp.load_model("first-unique"), keep=0.8, size=8)
+    >>> circuit.faithfulness > circuit.random_faithfulness
+    True
+
+    Args:
+        model: A Transformer.
+        task: Gives the inputs and their answers. Default: the model's own.
+        keep: The share of the behaviour that the circuit must keep.
+        metric: "accuracy", "margin" or "loss".
+        size: How many inputs to search on. Every figure returned is from as many others.
+        seed: For the inputs, and the random circuits.
+
+    Returns:
+        The smallest set on the way that keeps `keep`, with its faithfulness on held-out inputs.
     """
-    task = task_for(model, task)
+    family = TransformerFamily.of(model, task)
+    task = family.require_task()
+    _check_arguments(keep, metric, size)
+    clean, corrupt, held_out, others = (
+        task.sample(4 * size, seed).toks.to(family.device).split(size)
+    )
+    wired = WiredModel(family, task.seq_len)
+    _require_room(wired, clean)
+
+    with family.inspecting():
+        order = _by_need(_Judge(wired, clean, corrupt, "loss"))
+        kept = order[: _least_enough(_Judge(wired, clean, corrupt, metric), order, keep)]
+        judge = _Judge(wired, held_out, others, metric)
+        curve = _curve(judge, order, len(kept), seed)
+        without_each = judge.faithfulness([[x for x in kept if x != edge] for edge in kept])
+
+    found, chance = curve.set_index("edges").loc[len(kept)].tolist()
+    needs = sorted(zip(kept, without_each, strict=True), key=lambda pair: pair[1])
+    edges = {edge: found - without for edge, without in needs}
+    return Circuit(edges, len(order), metric, keep, found, chance, curve)
+
+
+def _check_arguments(keep: float, metric: str, size: int) -> None:
     require_count("size", size)
     if not 0 < keep <= 1:
         raise InputError(f"keep is a share, above 0 and at most 1; got {keep}.")
     if metric not in ON_ANSWERS:
         raise unknown("metric", metric, ON_ANSWERS)
-    clean, corrupt, held, other = as_tokens(model, task.sample(4 * size, seed)).split(size)
-    wiring = Wiring(model, clean.shape[1])
-    if (count := int(wiring.possible.sum())) > MAX_EDGES:
+
+
+def _require_room(wired: WiredModel, toks: Int[Tensor, "batch pos"]) -> None:
+    count = int(wired.wiring.possible.sum())
+    if count > MAX_EDGES:
         raise TooLargeError(
             f"The model has {count:,} edges, past the limit of {MAX_EDGES:,}. "
             "patch_edges(..., estimate=True) ranks any number."
         )
-    need = 24 * len(wiring.writers) * clean.numel() * wiring.folded.W_E.shape[1]
-    require_memory("The search", need, "Pass a smaller size.", clean.device)
-    everything = list(wiring.edges)
+    numbers = len(wired.wiring.writers) * toks.numel() * wired.family.sizes.width
+    require_memory("The search", BYTES_PER_NUMBER * numbers, "Pass a smaller size.", toks.device)
 
-    def shares(base: Tensor, donor: Tensor, circuits: list[list[str]]) -> list[float]:
-        sets = [[*{*everything} - {*kept}] for kept in ([], everything, *circuits)]
-        measured = make_metric(model, Batch.of(base), {"metric": metric, "task": task})
-        chunks = wired_chunks(wiring, Batch.of(donor), measured)
-        none, whole, *rest = torch.stack([measure_sets(c, sets) for c in chunks]).sum(0).tolist()
+
+class _Judge:
+    """Measures sets of edges on some inputs, with each dropped edge taken from the `donor` ones."""
+
+    def __init__(self, wired: WiredModel, base: Tensor, donor: Tensor, metric: str) -> None:
+        self.metric = metric
+        self.edges = list(wired.wiring.edges)
+        batch = Batch.of(base)
+        setup = EdgeSetup(wired, make_metric(wired.family, batch, metric), batch, Batch.of(donor))
+        self.chunks = Chunks(wired.family, setup.metric, lambda x: setup.chunk(x, self.edges))
+
+    def faithfulness(self, circuits: Sequence[Edges]) -> list[float]:
+        """For each circuit, (it − no edges) / (all edges − no edges) in the metric."""
+        kept = [set(), set(self.edges), *map(set, circuits)]
+        dropped = [[edge for edge in self.edges if edge not in circuit] for circuit in kept]
+        none, whole, *values = _total(self.chunks, dropped)
         if whole == none:
             raise InputError(
-                f"The model's {metric} does not depend on its input: no circuit exists."
+                f"The model's {self.metric} does not depend on its input: no circuit exists."
             )
-        return [(value - none) / (whole - none) for value in rest]
-
-    with inspecting(model):
-        loss = make_metric(model, Batch.of(clean), {"metric": "loss", "task": task})
-        order = _by_need(list(wired_chunks(wiring, Batch.of(corrupt), loss)), everything)
-        grid = torch.linspace(0, len(order), CURVE_POINTS).round().long().unique().tolist()
-        sizes = grid
-        while True:  # A coarse pass, and then finer ones below the first size that is enough.
-            found = shares(clean, corrupt, [order[:n] for n in sizes])
-            at = next((i for i, x in enumerate(found) if x >= keep), len(sizes) - 1)
-            if at == 0 or sizes[at] - sizes[at - 1] == 1:
-                break
-            sizes = torch.linspace(sizes[at - 1], sizes[at], 9).round().long().unique().tolist()
-        kept, grid, rng = order[: sizes[at]], sorted({*grid, sizes[at]}), random.Random(seed)
-        curve = pd.DataFrame(
-            {"edges": grid, "found": shares(held, other, [order[:n] for n in grid])}
-        )
-        drawn = shares(
-            held, other, [rng.sample(order, n) for n in grid for _ in range(RANDOM_CIRCUITS)]
-        )
-        curve["random"] = torch.tensor(drawn).view(len(grid), -1).mean(1).tolist()
-        without = shares(held, other, [[e for e in kept if e != edge] for edge in kept])
-    ours, chance = curve.set_index("edges").loc[len(kept)].tolist()
-    needs = sorted(zip(kept, without, strict=True), key=lambda pair: pair[1])
-    return Circuit({e: ours - x for e, x in needs}, len(order), metric, keep, ours, chance, curve)
+        return [(value - none) / (whole - none) for value in values]
 
 
-def _by_need(chunks: list[WiredChunk], edges: list[str]) -> list[str]:
+def _total(chunks: Chunks[WiredChunk] | list[WiredChunk], sets: Sequence[Edges]) -> list[float]:
+    """The metric with each set of edges dropped."""
+    return torch.stack([chunk.with_patched(sets) for chunk in chunks]).sum(0).tolist()
+
+
+def _by_need(judge: _Judge) -> list[str]:
     """All edges, with the last to be dropped first."""
-    left, dropped, cost = list(edges), list[str](), dict[str, float]()
-    bar = tqdm(desc="Dropping edges", total=len(edges), delay=10, leave=False)
-    while left:
-        count = 1 + len(left) // 64
-        fresh = left[: max(REMEASURED, 3 * count)] if dropped else left
-        sets = [dropped, *([*dropped, edge] for edge in fresh)]
-        now, *then = torch.stack([measure_sets(chunk, sets) for chunk in chunks]).sum(0).tolist()
-        cost |= {edge: value - now for edge, value in zip(fresh, then, strict=True)}
-        left.sort(key=cost.__getitem__)
-        left, dropped = left[count:], dropped + left[:count]
-        bar.update(count)
-    bar.close()
+    chunks = list(judge.chunks)  # They are gone through hundreds of times, so all are held.
+    left = list(judge.edges)
+    dropped: list[str] = []
+    cost: dict[str, float] = {}
+    with tqdm(desc="Dropping edges", total=len(left), delay=10, leave=False) as bar:
+        while left:
+            count = 1 + len(left) // DROPPED_TOGETHER
+            fresh = left[: max(REMEASURED, 3 * count)] if dropped else left
+            now, *then = _total(chunks, [dropped, *([*dropped, edge] for edge in fresh)])
+            cost |= {edge: loss - now for edge, loss in zip(fresh, then, strict=True)}
+            left.sort(key=cost.__getitem__)
+            dropped += left[:count]
+            del left[:count]
+            bar.update(count)
     return dropped[::-1]
+
+
+def _least_enough(judge: _Judge, order: Edges, keep: float) -> int:
+    """How many of the first edges keep enough: a coarse search, and then finer ones below it."""
+    sizes = _spread(0, len(order), CURVE_POINTS)
+    while True:
+        shares = judge.faithfulness([order[:size] for size in sizes])
+        first = next((i for i, share in enumerate(shares) if share >= keep), len(sizes) - 1)
+        if first == 0 or sizes[first] - sizes[first - 1] == 1:
+            return sizes[first]
+        sizes = _spread(sizes[first - 1], sizes[first], FINER_POINTS)
+
+
+def _curve(judge: _Judge, order: Edges, chosen: int, seed: int) -> pd.DataFrame:
+    """The faithfulness of the first edges, and of as many random ones, at many sizes."""
+    sizes = sorted({*_spread(0, len(order), CURVE_POINTS), chosen})
+    rng = random.Random(seed)
+    drawn = [rng.sample(order, size) for size in sizes for _ in range(RANDOM_CIRCUITS)]
+    found = judge.faithfulness([order[:size] for size in sizes])
+    chance = torch.tensor(judge.faithfulness(drawn)).view(len(sizes), RANDOM_CIRCUITS).mean(1)
+    return pd.DataFrame({"edges": sizes, "found": found, "random": chance.tolist()})
+
+
+def _spread(least: int, most: int, count: int) -> list[int]:
+    return torch.linspace(least, most, count).round().long().unique().tolist()

@@ -1,187 +1,244 @@
 """The number that an intervention is judged by."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import ClassVar
 
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.circuits.readout import Averaged, Part, Request, describe_scored, make_request
 from interp.errors import InputError, unknown
-from interp.legacy.records import record_of, task_for
-from interp.legacy.running import widened
-from interp.legacy.scoring import answer_loss, answer_margin
-from interp.models.pair.model import PairModel
-from interp.models.transformer.versions import Model
+from interp.models.family import Family
+from interp.models.precision import widened
+from interp.models.readout import Logits
+from interp.models.requests import Averaged, Part, Positions, Request, make_request
+from interp.models.scoring import answer_loss, answer_margin
+from interp.models.vocabulary import Tokens
 from interp.tasks.base import Task
 from interp.tasks.batch import Batch
-from interp.tasks.inputs import is_number
+from interp.tasks.inputs import Inputs, NamedInput, is_number
 
-Logits = Float[Tensor, "copy batch pos column"]
+MetricFunction = Callable[[Tensor], Tensor | float]
+MetricChoice = str | MetricFunction | None
+Share = Callable[[Logits], Float[Tensor, " copy"]]
+"""From one part's logits to its share of the metric."""
 Measure = Callable[[Sequence[Tensor]], Float[Tensor, " copy"]]
-"""From the narrowed logits of each part of a chunk to those parts' share of the metric."""
+"""From the logits of each part of a chunk to those parts' share of the metric."""
+
+
+def _accuracy(logits: Tensor, valid: Tensor) -> Tensor:
+    return (answer_margin(logits, valid) > 0).to(logits.dtype)
+
 
 ON_ANSWERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "margin": answer_margin,
     "loss": answer_loss,
-    "accuracy": lambda logits, valid: (answer_margin(logits, valid) > 0).to(logits.dtype),
+    "accuracy": _accuracy,
 }
 
 
-class MetricOptions(TypedDict, total=False):
-    """The keywords that say what an intervention measures. `patch` describes them."""
-
-    metric: str | Callable[[Tensor], Any] | None
-    target: Any
-    versus: Any
-    position: Any
-    task: Task | str | None
-
-
-def task_option(options: Mapping[str, Any]) -> Task | str | None:
-    """The task among a call's keywords, once those are all known to be `MetricOptions`."""
-    for name in options:
-        if name not in MetricOptions.__annotations__:
-            raise unknown("argument", name, MetricOptions.__annotations__)
-    return options.get("task")
-
-
 @dataclass(frozen=True, eq=False)
-class Metric:
-    """A mean over the clean inputs, which can be taken a few rows at a time."""
+class Metric(ABC):
+    """A function of the logits, about the clean inputs of its `request`."""
 
     name: str
     request: Request
     averaged: Averaged
-    task: Task | None = None
-    """Set for a metric that needs the right answers."""
-    custom: Callable[[Tensor], Any] | None = None
 
-    def on(self, parts: Sequence[Part], clean: Sequence[Tensor]) -> Measure:
-        """The measure for a chunk, given the unpatched logits of its clean inputs."""
-        if self.custom is not None:
-            return self._all_at_once(self.custom, parts)
-        shares = [self._share(part, logits) for part, logits in zip(parts, clean, strict=True)]
+    needs_every_input: ClassVar[bool] = False
+    """Whether it cannot be taken a few inputs at a time."""
+    has_gradient: ClassVar[bool] = True
+
+    @abstractmethod
+    def on(self, parts: Sequence[Part], clean: Sequence[Tensor | None]) -> Measure:
+        """The measure for a chunk. `clean` has each part's unpatched logits, if at hand."""
+
+
+class _Mean(Metric):
+    """A mean over places, to which each part adds its share."""
+
+    @abstractmethod
+    def _total(self, part: Part, clean: Tensor | None) -> Share:
+        """The sum over one part's places."""
+
+    def on(self, parts: Sequence[Part], clean: Sequence[Tensor | None]) -> Measure:
+        totals = [self._total(part, logits) for part, logits in zip(parts, clean, strict=True)]
+        weights = [self._weight_of_a_place(part.length) for part in parts]
 
         def measure(logits: Sequence[Tensor]) -> Tensor:
-            values = [share(widened(x)) for share, x in zip(shares, logits, strict=True)]
-            return sum(values[1:], values[0])
+            each = zip(weights, totals, logits, strict=True)
+            shares = [weight * total(widened(own)) for weight, total, own in each]
+            return sum(shares[1:], shares[0])
 
         return measure
-
-    def _all_at_once(self, custom: Callable[[Tensor], Any], parts: Sequence[Part]) -> Measure:
-        every_row = torch.arange(len(self.request.batch))
-        order = torch.cat([every_row[part.rows] for part in parts]).argsort()
-
-        def measure(logits: Sequence[Tensor]) -> Tensor:
-            together = logits[0] if len(logits) == 1 else torch.cat([*logits], 1)[:, order]
-            if self.request.positions is not None:
-                together = together[:, :, 0]
-            return torch.stack([torch.as_tensor(custom(copy)).mean() for copy in together])
-
-        return measure
-
-    def _share(self, part: Part, clean: Logits) -> Callable[[Tensor], Tensor]:
-        """One part's share of the mean."""
-        readout, length = part.readout, part.toks.shape[1]
-        weight = self._weight_of_a_place(length)
-        if self.task is not None:
-            row, position, valid = (x.to(clean.device) for x in self.task.answers(part.toks.cpu()))
-            if readout.position is not None:
-                kept = position == readout.position
-                row, position, valid = row[kept], position[kept] - readout.position, valid[kept]
-            valid, judge = valid[:, : clean.shape[-1]], ON_ANSWERS[self.name]
-            places = row * clean.shape[2] + position
-
-            def judged(logits: Tensor) -> Tensor:
-                return weight * judge(logits.flatten(1, 2).index_select(1, places), valid).sum(1)
-
-            return judged
-
-        counted = self.averaged.places[part.rows, :length][:, readout.positions].to(clean.device)
-
-        def total(logits: Tensor) -> Tensor:
-            values = readout.pick(logits)[..., 0] if readout.picks else _kl(widened(clean), logits)
-            return weight * values.where(counted, 0).sum((1, 2))
-
-        return total
 
     def _weight_of_a_place(self, length: int) -> float:
         """Inputs of one length pool their places. Each length weighs as many inputs as it has."""
-        batch, places = self.request.batch, self.averaged.places
-        if not batch.is_ragged:
+        lengths = self.request.batch.lengths
+        places = self.averaged.places
+        if not self.request.batch.is_ragged:
             return 1 / int(places.count_nonzero())
-        takes_part = torch.isin(batch.lengths, batch.lengths[places.any(1)])
-        alike = batch.lengths == length
-        return float(alike.sum()) / int(takes_part.sum()) / max(1, int(places[alike].sum()))
+        takes_part = torch.isin(lengths, lengths[places.any(1)])
+        alike = lengths == length
+        share_of_inputs = int(alike.sum()) / int(takes_part.sum())
+        return share_of_inputs / max(1, int(places[alike].sum()))
+
+    def _counted(self, part: Part) -> Bool[Tensor, "batch pos"]:
+        places = self.averaged.places[part.rows, : part.length]
+        return places[:, part.readout.positions].to(part.toks.device)
 
 
-def _kl(clean: Tensor, logits: Tensor) -> Tensor:
-    gap = clean.log_softmax(-1) - logits.log_softmax(-1)
-    return (clean.softmax(-1) * gap.where(clean.isfinite(), 0)).sum(-1)
+class _TargetLogit(_Mean):
+    """The logit of the target, minus that of any rival."""
+
+    def _total(self, part: Part, clean: Tensor | None) -> Share:
+        counted = self._counted(part)
+        return lambda logits: part.readout.pick(logits)[..., 0].where(counted, 0).sum((1, 2))
 
 
-def make_metric(model: Model, batch: Batch, options: Mapping[str, Any]) -> Metric:
-    """The logit of `target`, less that of `versus`; or else a named metric, or a function.
+@dataclass(frozen=True, eq=False)
+class _Divergence(_Mean):
+    """The KL divergence from the model's own output on the clean inputs."""
 
-    `margin`, `loss` and `accuracy` are against the task's answers to `batch`, and `kl` is from the
-    model's own output on it. The default is `margin` if there is a task, and otherwise `kl`.
-    """
-    metric, target, versus, position = map(options.get, ("metric", "target", "versus", "position"))
-    task = (
-        record_of(model).task if options.get("task") is None else task_for(model, options["task"])
-    )
-    if isinstance(model, PairModel):
+    family: Family
+
+    has_gradient = False  # It is at its minimum without a patch.
+
+    def _total(self, part: Part, clean: Tensor | None) -> Share:
+        if clean is None:
+            logits = self.family.run(part.toks).logits.expand(-1, part.length, -1)
+            clean = part.readout.narrow(logits)
+        counted = self._counted(part)
+        log_p = widened(clean).log_softmax(-1)
+        p = log_p.exp()
+        is_possible = clean.isfinite()
+
+        def total(logits: Tensor) -> Tensor:
+            log_ratio = (log_p - logits.log_softmax(-1)).where(is_possible, 0)
+            return (p * log_ratio).sum(-1).where(counted, 0).sum((1, 2))
+
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class _AgainstAnswers(_Mean):
+    """One of `ON_ANSWERS`."""
+
+    task: Task
+
+    def _total(self, part: Part, clean: Tensor | None) -> Share:
+        answers = self.task.answers(part.toks.cpu())
+        rows, positions, valid = (each.to(part.toks.device) for each in answers)
+        if part.readout.position is None:
+            places = rows * part.length + positions
+        else:  # The logits are of that position alone.
+            is_asked = positions == part.readout.position
+            places = rows[is_asked]
+            valid = valid[is_asked]
+
+        def total(logits: Tensor) -> Tensor:
+            by_place = rearrange(logits, "copy batch pos out -> copy (batch pos) out")
+            possible = valid[:, : logits.shape[-1]]  # A model may lack the task's last outputs.
+            return ON_ANSWERS[self.name](by_place.index_select(1, places), possible).sum(1)
+
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class _UsersFunction(Metric):
+    function: MetricFunction
+
+    needs_every_input = True
+
+    def on(self, parts: Sequence[Part], clean: Sequence[Tensor | None]) -> Measure:
+        rows = [self.request.batch.row_numbers(part.rows) for part in parts]
+        users_order = torch.cat(rows).argsort()
+
+        def measure(logits: Sequence[Tensor]) -> Tensor:
+            together = logits[0] if len(logits) == 1 else torch.cat([*logits], 1)[:, users_order]
+            if self.request.positions is not None:
+                together = together[:, :, 0]
+            return torch.stack([torch.as_tensor(self.function(copy)).mean() for copy in together])
+
+        return measure
+
+
+def make_metric(
+    family: Family,
+    batch: Batch,
+    metric: MetricChoice = None,
+    target: Tokens | None = None,
+    versus: Tokens | None = None,
+    position: Positions | None = None,
+) -> Metric:
+    """The logit of `target`, minus that of `versus`; or else a named metric, or a function."""
+    if family.answers_once:
         if position is not None and not (is_number(position) and position == -1):
-            raise InputError(f"A pair model answers at the last position only, got {position}.")
-        task, position = task_for(model, task), -1
-    request = make_request(model, batch, target, versus, position)
+            raise InputError(f"A {family.name} answers at the last position only, got {position}.")
+        position = -1
+    request = make_request(family, batch, target, versus, position)
 
     if target is not None:
         if metric is not None:
             raise InputError("Pass a target or a metric, not both.")
-        if position is None and not request.varies_by_position:
-            request = _where_it_answers(request, task)
-        name = "logit" if versus is None else "logit difference"
-        return Metric(name, request, request.averaged(task))
+        return _target_logit(request, family.task, has_rival=versus is not None)
     if callable(metric):
-        if batch.is_ragged and position is None:
-            raise InputError(
-                "These inputs differ in length, so their logits are not one [batch, pos, output] "
-                "tensor. Pass position=-1 or another: your metric then gets [batch, output]."
-            )
-        averaged = Averaged(request.asked(), "what your function reads")
-        return Metric(getattr(metric, "__name__", "metric"), request, averaged, custom=metric)
-    name = metric or ("kl" if task is None else "margin")
+        return _users_function(request, metric)
+    name = metric or ("kl" if family.task is None else "margin")
     if name == "kl":
-        return Metric(name, request, request.averaged(task))
+        return _Divergence(name, request, request.averaged(family.task), family)
     if name not in ON_ANSWERS:
         raise unknown("metric", name, [*ON_ANSWERS, "kl"])
-    task = task_for(model, task)
-    if not (scored := request.scored(task)).any():
-        raise InputError(f"No such position of these inputs counts in {task.name}.")
-    return Metric(
-        name, _narrowed(request, scored), Averaged(scored, describe_scored(scored, task)), task
-    )
+    return _against_answers(name, request, family.require_task())
+
+
+def by_id(answer: Tokens | None, inputs: Inputs, batch: Batch) -> Tokens | None:
+    """A `target` or `versus` as an id, if the input has names of its own for its answers."""
+    if answer is None or not isinstance(inputs, NamedInput):
+        return answer
+    ids = inputs.ids_at(batch.length)
+    for name, token in ids.items():
+        if name == answer:
+            return token
+    raise unknown("name", answer, ids)
+
+
+def _target_logit(request: Request, task: Task | None, has_rival: bool) -> Metric:
+    if request.positions is None and not request.varies_by_position:
+        request = _where_it_answers(request, task)
+    name = "logit difference" if has_rival else "logit"
+    return _TargetLogit(name, request, request.averaged(task))
 
 
 def _where_it_answers(request: Request, task: Task | None) -> Request:
     """The last position; or, for a task that scores others and never that one, those."""
     last = request.at(-1)
-    if task is None:
-        return last
-    with suppress(InputError):  # These inputs need not be ones that the task can label.
-        if not last.scored(task).any() and request.scored(task).any():
-            return request
+    if task is not None:
+        with suppress(InputError):  # These inputs need not be ones that the task can label.
+            if not last.scored(task).any() and request.scored(task).any():
+                return request
     return last
 
 
-def _narrowed(request: Request, scored: Bool[Tensor, "batch pos"]) -> Request:
-    """Where all the answers are at one position, no other position's logits are needed."""
+def _users_function(request: Request, function: MetricFunction) -> Metric:
+    if request.batch.is_ragged and request.positions is None:
+        raise InputError(
+            "These inputs differ in length, so their logits are not one [batch, pos, output] "
+            "tensor. Pass position=-1 or another: your metric then gets [batch, output]."
+        )
+    averaged = Averaged(request.asked(), "what your function reads")
+    return _UsersFunction(getattr(function, "__name__", "metric"), request, averaged, function)
+
+
+def _against_answers(name: str, request: Request, task: Task) -> Metric:
+    scored = request.scored(task)
+    if not scored.any():
+        raise InputError(f"No such position of these inputs counts in {task.name}.")
     positions = scored.any(0).nonzero()
     if request.positions is None and len(positions) == 1 and not request.batch.is_ragged:
-        return request.at(int(positions))
-    return request
+        request = request.at(int(positions))  # No other position's logits are needed.
+    return _AgainstAnswers(name, request, Averaged.answers(scored, task), task)

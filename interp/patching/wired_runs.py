@@ -1,169 +1,239 @@
-"""A run with any of its edges patched.
+"""A run of a Transformer with any of its edges patched.
 
-A reader sees the stream plus, for each patched edge into it, the writer's corrupt output less its
+A reader sees the stream plus, for each patched edge into it, the writer's corrupt output minus its
 present one. Its norm is then taken afresh.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 
+import torch
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.circuits.pieces import find_mismatch
-from interp.circuits.readout import Readout
-from interp.legacy.exactness import require_agreement
-from interp.legacy.hooks import recorders
-from interp.patching.metrics import Logits
-from interp.patching.rerun import Rerun
-from interp.patching.resuming import layer_of
-from interp.patching.wiring import READERS, Weights, Wiring, refuse
+from interp.models.exactness import require_agreement
+from interp.models.hooks import Activations
+from interp.models.precision import largest
+from interp.models.readout import Logits, Readout
+from interp.models.reruns import at_positions
+from interp.models.transformer.config_fields import Piece
+from interp.models.transformer.family import TransformerFamily
+from interp.models.transformer.folding import fold
+from interp.models.transformer.forward import moved
+from interp.models.transformer.pieces import find_mismatch, find_obstacle, refuse
+from interp.models.transformer.reruns import fastest_rerun
+from interp.models.transformer.sites import Hook, stream_sites
+from interp.models.transformer.trust import allows_fast_pass
+from interp.nodes import Kind
+from interp.patching.wiring import Weights, Wiring
+from interp.sites import Site
+
+READERS = (Piece.QUERIES_AND_KEYS, Piece.VALUES, Piece.MLP)
+"""What edge patching computes for itself, even when the model runs the rest."""
+Differences = Float[Tensor, "_copy writer batch pos d_model"]
+"""What patching each of some writers would add to the stream."""
 
 
-class WiredRun:
-    """Inputs of one length, ready to take any edges from others."""
+class WiredModel:
+    """A Transformer whose edges can be patched, on inputs of up to `length` tokens."""
 
-    def __init__(self, wiring: Wiring, base: Tensor, donor: Tensor, readout: Readout) -> None:
-        self.wiring = wiring
-        self.run = Rerun(wiring.model, wiring.view, base, readout, wiring.written)
-        self.other = Rerun(wiring.model, None, donor, readout, wiring.written)
-        if self.run.folded is None:
-            self._check_against_model(readout)
-        self.start = 0
-        """The first position that a patch can change. Activations are held from here on."""
-        if self.run.skips_earlier_positions:
-            self.start = int((base != donor).any(0).byte().argmax())
-        donated = self.run.donated_by(self.other)
-        self.corrupt = {hook: donated[hook][:, :, self.start :] for hook in wiring.written}
-        self.unpatched = {hook: self.run.cache[hook][:, :, self.start :] for hook in wiring.written}
-        self.donate(self.corrupt)
+    def __init__(self, family: TransformerFamily, length: int) -> None:
+        self.family = family
+        self.folded = fold(family, length)
+        self.wiring = Wiring(self.folded)
+        self.is_fast = allows_fast_pass(family, self.folded)
+        if not self.is_fast:
+            refuse("Edge patching", find_obstacle(family, self.folded, (*READERS, Piece.WRITES)))
 
-    def _check_against_model(self, readout: Readout) -> None:
-        """Test, on every input and with the user's hooks, the two things that an edge rests on.
+    def check_own_pass(self, base: Tensor, donor: Tensor) -> None:
+        """Test, on these inputs and with the user's hooks, the two things that an edge rests on.
 
         Each reader, fed the unpatched stream, must give the model's own activation, so that an edge
         patched from the same input changes nothing. And between the two runs, the stream must
         differ by exactly what its writers differ by.
         """
-        model, folded = self.wiring.model, self.wiring.folded
-        streams = [f"blocks.{index}.hook_resid_pre" for index in range(len(folded.layers))]
-        streams.append(f"blocks.{len(folded.layers) - 1}.hook_resid_post")
-        caches = []
-        for toks in (self.run.toks, self.other.toks):
-            refuse(find_mismatch(model, folded, READERS, toks))
-            caches.append(Rerun(model, None, toks, readout, {*streams, *self.wiring.written}).cache)
-        change = {name: caches[1][name] - base for name, base in caches[0].items()}
-        for index, layer in enumerate(folded.layers):
-            ours = change[streams[index]] + layer.write(change[f"blocks.{index}.attn.hook_z"])
-            ours = ours - layer.b_O + change.get(f"blocks.{index}.hook_mlp_out", 0)
-            after = streams[index + 1]
-            size = float(caches[0][after].abs().max())
-            require_agreement(model, "Edge patching", ours, change[after], size)
+        for toks in (base, donor):
+            mismatch = find_mismatch(self.family, self.folded, READERS, toks)
+            if mismatch and self.family.hooks.users_places:
+                mismatch += f"; it has hooks at {self.family.hooks.in_words}"
+            refuse("Edge patching", mismatch)
 
-    def donate(self, activations: Mapping[str, Tensor]) -> None:
+        befores = [Hook.RESID_PRE.at(layer.index) for layer in self.folded.layers]
+        afters = [*befores[1:], stream_sites(len(befores))[-1]]
+        sites = {*befores, *afters, *self.wiring.writers_at}
+        ours = self.family.activations(base, sites)
+        change = {site: x - ours[site] for site, x in self.family.activations(donor, sites).items()}
+        for layer, before, after in zip(self.folded.layers, befores, afters, strict=True):
+            expected = change[before] + layer.write(change[Hook.Z.at(layer.index)], with_bias=False)
+            if layer.has_mlp:
+                expected = expected + change[Hook.MLP_OUT.at(layer.index)]
+            size = largest(ours[after])
+            require_agreement(self.family, "Edge patching", expected, change[after], size)
+
+
+class WiredRun:
+    """Inputs of one length, ready to take edges from others: those that start at `sources`."""
+
+    def __init__(
+        self,
+        wired: WiredModel,
+        base: Int[Tensor, "batch pos"],
+        donor: Int[Tensor, "batch pos"],
+        readout: Readout,
+        sources: Collection[Site],
+    ) -> None:
+        self.folded = wired.folded
+        self.wiring = wired.wiring
+        fast = wired.folded if wired.is_fast else None
+        self.run = fastest_rerun(wired.family, fast, self.wiring.writers_at, base, readout)
+        if not self.run.is_fast:
+            wired.check_own_pass(base, donor)
+        self.positions = self._positions_that_can_change(base, donor)
+        self.corrupt = self.run.adopted(wired.family.activations(donor, sources))
+        self.donate(self.corrupt)
+
+    def _positions_that_can_change(self, base: Tensor, donor: Tensor) -> range:
+        """A causal model is the same on both inputs until they first differ."""
+        everywhere = range(base.shape[1])
+        if not self.folded.causal:
+            return everywhere
+        first_difference = int((base != donor).any(0).byte().argmax())
+        last_wanted = everywhere[self.run.readout.positions][-1]
+        return everywhere[min(first_difference, last_wanted) :]
+
+    def donate(self, activations: Activations) -> None:
         """Take patches from these activations from now on."""
         self.donated = activations
-        self._differences: dict[str, Tensor] = {}
+        self._settled: dict[tuple[Site, range], Tensor] = {}
 
-    def settled_difference(self, hook: str) -> Float[Tensor, "1 writer batch pos d_model"]:
-        """What patching some writers would add, if no earlier patch has changed them."""
-        if hook not in self._differences:
-            change = self.donated[hook] - self.unpatched[hook]
-            self._differences[hook] = self.wiring.outputs(hook, change)
-        return self._differences[hook]
+    def differences(self, site: Site, positions: range, present: Tensor) -> Differences:
+        """Those of the writers at a site, whose activation at these positions is now `present`."""
+        change = at_positions(self.donated[site], positions) - present
+        if site.layer is not None and site.name == Hook.Z:
+            return self.folded.layers[site.layer].write_by_head(change)
+        return change[:, None]
 
-    def __call__(
-        self, weights: Weights, keep: str | None = None
-    ) -> tuple[Logits, Mapping[str, Tensor]]:
-        """The logits, and the activations that were needed on the way, `keep` among them."""
+    def settled_differences(self, site: Site, positions: range) -> Differences:
+        """Those of writers that no patch has changed, which many runs share."""
+        if (site, positions) not in self._settled:
+            unpatched = at_positions(self.run.known[site], positions)
+            self._settled[site, positions] = self.differences(site, positions, unpatched)
+        return self._settled[site, positions]
+
+    def logits(self, weights: Weights) -> Logits:
+        """One copy of the inputs for each set of weights on the edges."""
         if not weights.requires_grad and not weights.any():
-            return self.run.logits.expand(len(weights), -1, -1, -1), self.unpatched
-        patches = _Patches(self, weights, is_kept=keep is not None)
-        edits = {hook: partial(patches.edit, hook) for hook in patches.reading}
-        if patches.reading[0].endswith("resid_post") and self.run.folded is not None:
-            return self.run.from_final(edits[patches.reading[0]], patches.span), patches.live
-        needed = patches.needed() if keep is None else {keep, *patches.needed()}
-        notes = recorders(needed, patches.live, copy=self.run.folded is None)
-        return self.run(notes, len(weights), patches.span, early=edits), patches.live
+            return self.run.logits.expand(len(weights), -1, -1, -1)
+        return _EdgePatches(self, weights).run()
+
+    def activation(self, weights: Weights, site: Site) -> Tensor:
+        """What the writers at one site give, once these edges into them are patched."""
+        patches = _EdgePatches(self, weights)
+        patches.run(also=[site])
+        activation, held = patches.seen[site]
+        return moved(activation, held, range(self.run.toks.shape[1]), self.run.known[site])
 
 
-class _Patches:
-    """The edits of one run, and the activations that they have seen so far."""
+class _EdgePatches:
+    """The patches of one run, and the activations that they have seen so far."""
 
-    def __init__(self, wired: WiredRun, weights: Weights, is_kept: bool) -> None:
-        self.wired, self.wiring, self.weights = wired, wired.wiring, weights
-        self.used = self.wiring.possible if weights.requires_grad else weights.any(0).cpu()
-        self.reading = [
-            hook for hook, readers in self.wiring.read.items() if self.used[:, readers].any()
-        ]
-        self.settled = self.wiring.upstream[int(self.used.any(0).nonzero()[0])]
-        """How many writers come before every patched reader, so that no patch changes them."""
-        self.live: dict[str, Tensor] = {}
-        self._differences: dict[str, Tensor] = {}
+    def __init__(self, wired: WiredRun, weights: Weights) -> None:
+        self.wired = wired
+        self.wiring = wiring = wired.wiring
+        self.weights = weights
+        used = wiring.possible if weights.requires_grad else weights.any(0).cpu()
+        used_readers = used.any(0).nonzero()[:, 0].tolist()
 
-        self.span = slice(wired.start, None)
-        position = wired.run.readout.position
-        if wired.run.skips_earlier_positions and position is not None and not is_kept:
-            first = self.reading[0]
-            if layer_of(first) == len(self.wiring.folded.layers) - 1 and ".attn." not in first:
-                # After the last attention, no position affects another.
-                self.span = slice(max(wired.start, position), None)
+        self.sources: dict[Site, list[Site]] = {}
+        """For each site with a patched reader, those of the writers that are patched into it."""
+        for site in dict.fromkeys(wiring.read_at[reader] for reader in used_readers):
+            writers = used[:, wiring.readers_at[site]].any(1).nonzero()[:, 0].tolist()
+            self.sources[site] = list(dict.fromkeys(wiring.written_at[x] for x in writers))
+        self.settled = set(wiring.written_at[: wiring.upstream[used_readers[0]]])
+        """The sites of writers that come before every patched reader, and so are unchanged."""
+        self.seen: dict[Site, tuple[Tensor, range]] = {}
+        self._differences: dict[tuple[Site, range], Tensor] = {}
 
-    def needed(self) -> set[str]:
-        """The hooks whose live values the edits read."""
-        needed = {
-            hook
-            for hook, writers in self.wiring.written.items()
-            if writers.stop > self.settled and self.used[writers].any()
-        }
-        for hook in self.reading:
-            needed.add(f"blocks.{layer_of(hook)}.hook_resid_pre")
-            if hook.endswith("mlp_out"):
-                needed.add(f"blocks.{layer_of(hook)}.hook_attn_out")
+    def run(self, also: Collection[Site] = ()) -> Logits:
+        patches = {site: partial(self._patch, site) for site in self.sources}
+        notes = {site: partial(self._note, site) for site in {*self._needed(), *also}}
+        return self.wired.run(notes, len(self.weights), self.wired.positions, early=patches)
+
+    def _needed(self) -> set[Site]:
+        """The sites whose present values the patches read."""
+        needed = set()
+        for site, sources in self.sources.items():
+            needed |= set(sources) - self.settled
+            needed |= {Hook.RESID_PRE.at(site.layer), Hook.ATTN_OUT.at(site.layer)}
         return needed
 
-    def edit(self, hook: str, own: Tensor) -> Tensor:
-        """What the readers at a hook give with their edges patched, where they gave `own`."""
-        block, readers = f"blocks.{layer_of(hook)}", self.wiring.read[hook]
-        layer = self.wiring.folded.layers[layer_of(hook)]
-        units = self.used[:, readers].any(0).nonzero()[:, 0]
-        change = self._change_of_input(units + readers.start)
-        if hook.endswith("resid_post"):
+    def _note(self, site: Site, activation: Tensor, positions: range) -> None:
+        could_be_overwritten = bool(self.wired.run.family.hooks.users_places)
+        self.seen[site] = (activation.clone() if could_be_overwritten else activation), positions
+
+    def _present(self, site: Site, positions: range) -> Tensor:
+        activation, held = self.seen[site]
+        return at_positions(activation, positions, held)
+
+    def _patch(self, site: Site, own: Tensor, positions: range) -> Tensor:
+        """What the readers at a site give with their edges patched, where they gave `own`."""
+        readers = self.wiring.readers_at[site]
+        first = self.wiring.readers[readers.start]
+        chosen = self._patched_readers(readers)
+        change = self._change_of_input(site, readers.start + chosen, positions)
+        if first.kind is Kind.LOGITS:
             return own + change[:, 0]
-        stream = self.live[f"{block}.hook_resid_pre"]
-        if hook.endswith("mlp_out") and layer.mlp is not None:
-            stream = stream if layer.parallel else stream + self.live[f"{block}.hook_attn_out"]
+
+        layer = self.wired.folded.layers[first.layer]
+        stream = self._present(Hook.RESID_PRE.at(layer.index), positions)
+        if first.kind is Kind.MLP and layer.mlp is not None:
+            if not layer.parallel:
+                stream = stream + self._present(Hook.ATTN_OUT.at(layer.index), positions)
             return self._reread(layer.mlp, own, stream, change[:, 0])
-        read = partial(layer.read, hook[-1], heads=units)
-        new = own.expand(len(self.weights), -1, -1, -1, -1).clone()
-        new[:, :, :, units] = self._reread(read, own[:, :, :, units], stream[:, None], change)
+
+        new = own.expand(len(chosen), -1, -1, -1, -1).clone()
+        by_head = rearrange(new, "copy batch pos head d_head -> copy head batch pos d_head")
+        places = self._copies(), chosen
+        read = partial(layer.read, first.kind, heads=chosen)
+        by_head[places] = self._reread(read, by_head[places], stream[:, None], change)
         return new
 
-    def _change_of_input(
-        self, readers: Int[Tensor, " reader"]
-    ) -> Float[Tensor, "copy reader batch pos d_model"]:
-        parts = []
-        for hook, writers in self.wiring.written.items():
-            if self.used[writers][:, readers].any():
-                difference, shares = self._difference(hook), self.weights[:, writers][:, :, readers]
-                parts.append((shares.mT @ difference.flatten(2)).unflatten(2, difference.shape[2:]))
-        return sum(parts[1:], parts[0])
+    def _copies(self) -> Int[Tensor, "copy 1"]:
+        return torch.arange(len(self.weights), device=self.weights.device)[:, None]
 
-    def _difference(self, hook: str) -> Float[Tensor, "_copy writer batch pos d_model"]:
-        """The corrupt output of the writers at a hook, less their present one."""
-        skipped = self.span.start - self.wired.start
-        if self.wiring.written[hook].stop <= self.settled:
-            return self.wired.settled_difference(hook)[:, :, :, skipped:]
-        if hook not in self._differences:
-            change = self.wired.donated[hook][:, :, skipped:] - self.live[hook]
-            self._differences[hook] = self.wiring.outputs(hook, change)
-        return self._differences[hook]
+    def _patched_readers(self, readers: slice) -> Int[Tensor, "copy reader"]:
+        """For each copy, which of these readers to compute again.
+
+        Copies have equally many, so some have unpatched ones among theirs, which stay as they are.
+        """
+        is_patched = self.weights[:, :, readers].detach().any(1) | self.weights.requires_grad
+        return is_patched.byte().topk(int(is_patched.sum(1).max())).indices
+
+    def _change_of_input(
+        self, site: Site, readers: Int[Tensor, "copy reader"], positions: range
+    ) -> Float[Tensor, "copy reader batch pos d_model"]:
+        shares = self.weights.mT[self._copies(), readers]
+        parts = []
+        for source in self.sources[site]:
+            differences = self._differences_at(source, positions)
+            flat = rearrange(differences, "copy writer batch pos m -> copy writer (batch pos m)")
+            parts.append(shares[:, :, self.wiring.writers_at[source]] @ flat)
+        return sum(parts[1:], parts[0]).view(*readers.shape, *differences.shape[2:])
+
+    def _differences_at(self, site: Site, positions: range) -> Differences:
+        if site in self.settled:
+            return self.wired.settled_differences(site, positions)
+        if (site, positions) not in self._differences:
+            present = self._present(site, positions)
+            self._differences[site, positions] = self.wired.differences(site, positions, present)
+        return self._differences[site, positions]
 
     def _reread(
         self, read: Callable[[Tensor], Tensor], own: Tensor, stream: Tensor, change: Tensor
     ) -> Tensor:
         """What a reader gives once its input is changed, where it gave `own` before."""
-        if self.wired.run.folded is not None:
+        if self.wired.run.is_fast:
             return read(stream + change)
         # The model rounds in its own way. Adding the difference keeps that out of the effect.
         return own + (read(stream + change) - read(stream))

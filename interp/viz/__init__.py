@@ -7,6 +7,7 @@ from interp.viz.figures import (  # noqa: F401
     circuit_diagram,
     failures,
     generic,
+    predictions,
     search,
     transformers,
     witness_diagram,

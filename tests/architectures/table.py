@@ -2,11 +2,10 @@
 
 import torch
 
-from interp.circuits.folded import fold
-from interp.circuits.trust import allows_fast_pass
 from tests.architectures.configs import BUILDABLE, configured
 from tests.architectures.families import FAMILIES, random_bridge
 from tests.architectures.hook_loops import TOOLS, Case, works
+from tests.helpers import takes_fast_pass
 
 LENGTHS = (6, 4, 6)
 
@@ -24,9 +23,7 @@ def row(name):
     model = build(name)
     case = Case(model, model, prompts(0), prompts(1))
     marks = ["✓" if works(case, column) else "–" for column in TOOLS]
-    return (
-        f"| {name} | {' | '.join(marks)} | {'✓' if allows_fast_pass(model, fold(model)) else '–'} |"
-    )
+    return f"| {name} | {' | '.join(marks)} | {'✓' if takes_fast_pass(model) else '–'} |"
 
 
 if __name__ == "__main__":

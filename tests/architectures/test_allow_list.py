@@ -7,11 +7,9 @@ import torch
 import transformer_lens.config
 
 import interp
-from interp.circuits import trust
-from interp.circuits.folded import fold
 from interp.errors import CheckpointError, UnsupportedError
-from interp.legacy.hooks import hooked_sites
-from interp.models.transformer import config_fields
+from interp.models.family import family_of
+from interp.models.transformer import config_fields, trust
 from interp.models.transformer.architecture import Architecture
 from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 from tests.architectures.configs import LOCAL, configured
@@ -24,6 +22,7 @@ from tests.helpers import (
     needs_hooked_transformer,
     random_model,
     random_toks,
+    takes_fast_pass,
 )
 
 CONFIGS = ["TransformerBridgeConfig", "HookedTransformerConfig"][: 1 + HAS_HOOKED_TRANSFORMER]
@@ -52,9 +51,9 @@ def test_a_field_from_a_later_release(monkeypatch, tmp_path):
     model, toks = random_model(), random_toks()
     declared = config_fields.declared_fields(type(model.cfg)) | {"use_magic": False}
     monkeypatch.setattr(config_fields, "declared_fields", lambda config_class: declared)
-    assert trust.allows_fast_pass(model, fold(model))
+    assert takes_fast_pass(model)
     model.cfg.use_magic = True
-    assert not trust.allows_fast_pass(model, fold(model))
+    assert not takes_fast_pass(model)
     with pytest.raises(UnsupportedError, match="use_magic=True"):
         interp.dla_by_path(model, toks)
     with pytest.raises(CheckpointError, match="use_magic"):
@@ -74,7 +73,7 @@ def rare_quirk(model):
 def test_patching_checks_every_row_even_if_the_allow_list_is_fooled(monkeypatch, side):
     model, name = random_model(), "blocks.0.attn.hook_z"
     rare_quirk(model)
-    monkeypatch.setattr(trust, "hooked_sites", lambda model: [])
+    monkeypatch.setattr(trust, "has_users_code", lambda family: False)
     pair = [random_toks(seed, batch=50) % 6 for seed in (0, 1)]
     pair[side][37, 2] = 6
     clean, corrupt = pair
@@ -87,7 +86,7 @@ def test_patching_checks_every_row_even_if_the_allow_list_is_fooled(monkeypatch,
 def test_attribution_checks_rows_of_every_length(monkeypatch):
     model = random_model()
     rare_quirk(model)
-    monkeypatch.setattr(trust, "hooked_sites", lambda model: [])
+    monkeypatch.setattr(trust, "has_users_code", lambda family: False)
     monkeypatch.setattr("interp.limits.CHUNK_ELEMENTS", 5000)
     rows = (random_toks(batch=99) % 6).tolist()
     rows[41] = [1, 6, 2]
@@ -109,7 +108,7 @@ def test_pytorch_hooks_are_part_of_the_model(attach, monkeypatch, tmp_path):
     model, toks = random_model(), random_toks(batch=99) % 6
     toks[41, 3] = 6
     attach(model)
-    assert hooked_sites(model) and not trust.allows_fast_pass(model, fold(model))
+    assert family_of(model).hooks.users_places and not takes_fast_pass(model)
     monkeypatch.setattr("interp.limits.CHUNK_ELEMENTS", 5000)
     assert_close(interp.dla_by_path(model, toks).values.sum(0), model(toks))
     with pytest.raises(CheckpointError, match="hooks at"):
@@ -119,14 +118,14 @@ def test_pytorch_hooks_are_part_of_the_model(attach, monkeypatch, tmp_path):
 def test_a_hook_on_every_module():
     model = random_model()
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: None):
-        assert hooked_sites(model) == ["every module"]
+        assert family_of(model).hooks.users_places == ["every module"]
 
 
 @needs_hooked_transformer
 def test_a_module_of_the_users_own(tmp_path):
     model = random_model()
     model.unembed.__class__ = type("Mine", (type(model.unembed),), {})
-    assert not trust.allows_fast_pass(model, fold(model))
+    assert not takes_fast_pass(model)
     with pytest.raises(CheckpointError, match="modules of your own"):
         interp.save_model(model, tmp_path / "m.safetensors")
 
@@ -136,7 +135,7 @@ def test_the_libraries_hooks_are_not_the_users(family):
     model = random_bridge(family)
     model(random_toks(), output_attentions=True)
     model.run_with_cache(random_toks())
-    assert hooked_sites(model) == [] and trust.allows_fast_pass(model, fold(model))
+    assert family_of(model).hooks.users_places == [] and takes_fast_pass(model)
 
 
 @pytest.mark.parametrize("family", ["GPT-2", "GPT-NeoX", "OPT"])

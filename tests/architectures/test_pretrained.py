@@ -4,12 +4,11 @@ import pytest
 import torch
 
 import interp
-from interp.circuits.folded import fold
-from interp.circuits.readout import Readout
-from interp.circuits.trust import allows_fast_pass
-from interp.patching.rerun import Rerun
+from interp.models.family import family_of
+from interp.models.readout import Readout
+from interp.models.reruns import rerunner
 from tests.architectures.hook_loops import Case, at, edge_edits, put
-from tests.helpers import assert_close, load_bridge
+from tests.helpers import assert_close, load_bridge, takes_fast_pass
 
 pytestmark = pytest.mark.gpt2
 CLEAN = [
@@ -27,9 +26,9 @@ def test_against_hook_loops(name):
     model = load_bridge(name)
     clean, corrupt = ([model.to_tokens(x)[0].tolist() for x in side] for side in (CLEAN, CORRUPT))
     case, gap = Case(model, model, clean, corrupt, precision=1e-3), {"target": 1, "versus": 2}
-    toks, folded = torch.tensor(clean[:1]), fold(model, 20)
-    assert allows_fast_pass(model, folded)
-    assert Rerun(model, folded, toks, Readout(3, None, ()), ()).folded is folded
+    toks, start_rerun = torch.tensor(clean[:1]), rerunner(family_of(model), (), 20)
+    assert takes_fast_pass(model)
+    assert start_rerun(toks, Readout(position=3)).is_fast
 
     site = "blocks.2.attn.hook_k"
     keys = interp.patch(model, model.to_tokens(CLEAN), CORRUPT, site, by="head", **gap)

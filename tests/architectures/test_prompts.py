@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 import interp
 from interp.errors import InputError
-from interp.legacy.inputs import as_batch
+from interp.models.family import family_of
 from tests.architectures.configs import configured
 from tests.architectures.hook_loops import at, put, run
 from tests.helpers import assert_close
@@ -159,13 +159,13 @@ def test_a_mask_is_authoritative():
 
 def test_padding_in_bare_ids():
     def read(model, rows):
-        return [toks.tolist() for toks in as_batch(model, torch.tensor(rows))]
+        return [toks.tolist() for toks in family_of(model).read(torch.tensor(rows))]
 
     model = with_tokenizer()
     assert read(model, [[0, 0, 4, 0, 5, 0], [0] * 6]) == [[0, 4, 0, 5], [0]]
     model.cfg.default_prepend_bos = False
     assert read(model, [[0, 0, 4], [3, 4, 5]]) == [[4], [3, 4, 5]]
-    assert as_batch(model, [[0, 0, 4], [3, 4, 5]]).lengths.tolist() == [1, 3]
+    assert family_of(model).read([[0, 0, 4], [3, 4, 5]]).lengths.tolist() == [1, 3]
     assert read(model, [[0, 0, 4], [0, 4, 5]]) == [[0, 4], [0, 4, 5]]
     with pytest.raises(InputError, match="unclear whether the prompts have a BOS"):
         read(model, [[0, 0, 4], [0, 0, 5]])
@@ -181,7 +181,7 @@ def test_a_tasks_own_padding_is_unchanged(question):
     model.tokenizer = with_tokenizer().tokenizer
     model.tokenizer.add_special_tokens({"additional_special_tokens": [f"<{i}>" for i in range(20)]})
     model.tokenizer.pad_token_id = int(toks[0, 0])
-    assert as_batch(model, toks).toks.equal(toks)
+    assert family_of(model).read(toks).toks.equal(toks)
 
 
 def test_an_unequal_pair_is_named():

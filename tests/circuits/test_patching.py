@@ -297,3 +297,20 @@ def test_pair_layers_and_channels(question, by):
     index = (..., 2) if by == "channel" else ...
     expected = slow_patch(model, question, name, index, torch.zeros(()), lambda x: x[0, answer])
     assert_close(effects[2], expected, 1e-4)
+
+
+def test_a_head_has_one_spelling():
+    model, clean, corrupt = random_model(), random_toks(0), random_toks(1)
+    every = interp.patch(model, clean, corrupt, target=1)
+    wanted = every.at(layer=1, head=0)
+    assert every["1.0"] == every.at(head="1.0") == wanted != every["0.1"]
+    chosen = interp.patch(model, clean, corrupt, at={"head": "1.0"}, target=1)
+    assert chosen.axes == {"layer": [1], "head": [0]}
+    assert_close(chosen["1.0"], wanted)
+    one_layer = interp.patch(model, clean, corrupt, "blocks.1.attn.hook_z", by="head", target=1)
+    assert_close(one_layer["1.0"], wanted)
+    for effects in (one_layer, interp.patch(model, clean, corrupt, by="head", target=1)):
+        with pytest.raises(LabelError, match="No cell is about head"):
+            effects["0.1"]
+    with pytest.raises(InputError, match="not such a set"):
+        interp.patch(model, clean, corrupt, at={"head": ["0.1", "1.0"]})

@@ -103,3 +103,15 @@ def test_info_weighted_attention():
     size = (cache["blocks.1.attn.hook_v"][:, :, 0] @ W_O).norm(dim=-1)[:, None]
     expected = cache["blocks.1.attn.hook_pattern"][:, 0] * size / size.amax(-1, keepdim=True)
     assert_close(interp.attention_patterns(model, toks, info_weighted=True)["1.0"], expected)
+
+
+def test_circuits_are_looked_up_by_label(model):
+    ov, qk = interp.full_ov_circuits(model), interp.full_qk_circuits(model)
+    assert_close(ov.at(path="0.1->1.2", source="c", output="e"), ov["0.1->1.2"][2, 4], 1e-5)
+    assert_close(ov.at(source="c"), ov.stacked().values[:, 2], 1e-5)
+    assert_close(ov.at(path="direct", output=4), ov["direct"][:, 4], 1e-5)
+    assert (
+        qk.at(head="1.2", key_path="0.1", query="c", key="bias")
+        == qk["1.2", "direct", "0.1"][2, -1]
+    )
+    assert qk.at(query="pos 3", key="pos 1")[4] == qk["1.1"][11 + 3, 11 + 1]

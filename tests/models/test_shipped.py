@@ -3,14 +3,17 @@
 import pytest
 
 import interp
-from interp.legacy.scoring import score
+from interp.models.family import family_of
+from interp.models.scoring import score
 from tests.helpers import shuffled_reference, slow_first_unique
 
 
 def accuracy(name, size, **settings):
     task = interp.get_task("search", **settings)
     return (
-        score(interp.load_model(name), task, task.sample(size, seed=9).toks).right.double().mean()
+        score(family_of(interp.load_model(name)), task, task.sample(size, seed=9).toks)
+        .right.double()
+        .mean()
     )
 
 
@@ -62,7 +65,9 @@ def test_fresh_questions(name, vertices, size, balanced, random):
 )
 def test_the_authors_questions(reference, name, size, by_lookahead, random):
     toks, is_random = shuffled_reference(reference, size)
-    right = score(interp.load_model(name), interp.get_task("search", vertices=size), toks).right
+    right = score(
+        family_of(interp.load_model(name)), interp.get_task("search", vertices=size), toks
+    ).right
     assert right[~is_random].double().mean() >= by_lookahead
     assert right[is_random].double().mean() >= random
 

@@ -78,3 +78,10 @@ def test_a_wrong_label_function_is_named():
 def test_oversized_sample_is_refused(task):
     with pytest.raises(TooLargeError, match="smaller size"):
         task.sample(10**12)
+
+
+def test_predict_gives_the_last_answer(model):
+    for text in ("?abac", "?aabb", "?jihgji"):
+        assert interp.predict(model, text) == slow_first_unique(text)
+    with pytest.raises(InputError, match="one input, got 2"):
+        interp.predict(model, ["?ab", "?ba"])

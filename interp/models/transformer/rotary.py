@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
 
 class Rotary(NamedTuple):
-    """Rotary positions: the first coordinates of a query or key turn, in pairs, by its position."""
+    """The first coordinates of a query or key turn, in pairs, by angles that grow with position."""
 
     cos: Float[Tensor, "pos turned"]
     sin: Float[Tensor, "pos turned"]
@@ -20,12 +21,19 @@ class Rotary(NamedTuple):
     ) -> Float[Tensor, "*batch pos head d_head"]:
         """Rotate vectors whose first position is `start`."""
         positions = slice(start, start + x.shape[-3])
-        width = self.cos.shape[1]
-        turned, still = x[..., :width], x[..., width:]
+        cos = self.cos[positions, None]
+        sin = self.sin[positions, None]
+        width = cos.shape[-1]
+        turning = x[..., :width]
+        turned = turning * cos + self._quarter_turn(turning) * sin
+        if width == x.shape[-1]:
+            return turned
+        return torch.cat([turned, x[..., width:]], -1)
+
+    def _quarter_turn(self, x: Float[Tensor, "*at turned"]) -> Float[Tensor, "*at turned"]:
+        """Each pair (a, b) becomes (−b, a)."""
         if self.adjacent:
-            quarter_turn = torch.stack([-turned[..., 1::2], turned[..., ::2]], -1).flatten(-2)
-        else:
-            first, second = turned.chunk(2, -1)
-            quarter_turn = torch.cat([-second, first], -1)
-        turned = turned * self.cos[positions, None] + quarter_turn * self.sin[positions, None]
-        return torch.cat([turned, still], -1) if still.shape[-1] else turned
+            pairs = torch.stack([-x[..., 1::2], x[..., ::2]], -1)
+            return rearrange(pairs, "... pair two -> ... (pair two)")
+        first, second = x.chunk(2, -1)
+        return torch.cat([-second, first], -1)

@@ -14,10 +14,7 @@ from torch import Tensor
 
 from interp.errors import TooLargeError
 from interp.results import Curves
-from interp.viz.figures.registry import plot as plot
 from interp.viz.figures.style import BLUE, GREY, RED, colours, styled, text, ticks
-from interp.viz.figures.style import GREEN as GREEN
-from interp.viz.figures.style import ORANGE as ORANGE
 
 # Heatmaps
 

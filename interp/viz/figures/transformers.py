@@ -1,83 +1,75 @@
-"""Figures of predictions, circuits, attribution and head roles."""
+"""Figures of a Transformer's circuits, attribution, edges and head roles."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import plotly.graph_objects as go
 import torch
 
-from interp.circuits.attention import Patterns, ScoreAttribution
+from interp.circuits.attention import Patterns
 from interp.circuits.attribution import Attribution
 from interp.circuits.ov import OVCircuits
+from interp.circuits.paths import DIRECT, label_of, parse_path
 from interp.circuits.qk import QKCircuits
 from interp.circuits.scales import Scales
+from interp.circuits.scores import ScoreAttribution
 from interp.errors import TooLargeError, unknown
-from interp.explanations.roles import HABITS, HeadRoles
-from interp.models.predicting import Predictions
+from interp.explanations.habits import HABITS
+from interp.explanations.roles import HeadRoles
 from interp.patching.edges import EdgeEffects
 from interp.results import find_label
-from interp.viz.figures.charts import BLUE, MOST_CELLS, ORANGE, Panel, bars, heatmaps, plot, styled
+from interp.viz.figures.charts import MOST_CELLS, Panel, bars, heatmaps
+from interp.viz.figures.registry import plot
+from interp.viz.figures.style import BLUE, styled
 
 MOST_OUTPUTS = 12
+MOST_HEADS = 12
+MOST_PATHS = 16
+MOST_READERS = 72
+PATHS_ACROSS = 4
+TOO_LARGE = "These circuits are too large to draw. Plot .top_tokens instead."
+
+
+def _one_or_many(given: str | Sequence[str] | None, default: Sequence[Hashable]) -> list[str]:
+    return [given] if isinstance(given, str) else [str(label) for label in given or default]
 
 
 @plot.register
-def _predictions(result: Predictions, batch: int = 0) -> go.Figure:
-    """Rings mark the right answers."""
-    values, positions = result[batch], torch.tensor(result.axes["position"]).tolist()
-    text = result.str_toks[batch]
-    words = [text[position] for position in positions if position < len(text)]
-    panel = Panel("", values[: len(words)].T, result.axes["output"], words)
-    figure = heatmaps(
-        "Probability of each answer, with the right ones ringed", [panel], "answer", "input"
-    )
-    position, output = result.valid[batch].nonzero().T.tolist()
-    return figure.add_scatter(
-        x=[figure.data[0].x[i] for i in position],
-        y=[figure.data[0].y[i] for i in output],
-        mode="markers",
-        marker={"symbol": "circle-open", "color": ORANGE, "size": 10, "line_width": 2},
-        hoverinfo="skip",
-    ).update_layout(showlegend=False)
-
-
-@plot.register
-def _ov(result: OVCircuits, paths: Sequence[str] | None = None) -> go.Figure:
-    """With two layers, rows are layer 0's heads and columns layer 1's."""
-    heads, across = range(result.folded.n_heads), 4
-    if paths is None and len(result.folded.layers) == 2 and len(heads) <= 4:
-        first, second = (["", *(f"{layer}.{head}" for head in heads)] for layer in (0, 1))
-        paths = [f"{a}->{b}" if a and b else a + b or "direct" for a in first for b in second]
+def _ov(result: OVCircuits, paths: str | Sequence[str] | None = None) -> go.Figure:
+    """With two small layers, rows are layer 0's heads and columns layer 1's."""
+    folded = result.folded
+    across = PATHS_ACROSS
+    if paths is None and len(folded.layers) == 2 and folded.n_heads <= PATHS_ACROSS:
+        first, second = ([(), *((head,) for head in layer.heads)] for layer in folded.layers)
+        paths = [label_of((*a, *b)) for a in first for b in second]
         across = len(second)
-    paths = [paths] if isinstance(paths, str) else paths or result.paths[:16]
-    if len(paths) * len(result.inputs) * len(result.outputs) > MOST_CELLS:
-        raise TooLargeError("These circuits are too large to draw. Plot .top_tokens instead.")
-    panels = [Panel(path, result[path], result.inputs[:], result.outputs[:]) for path in paths]
+    chosen = _one_or_many(paths, result.paths[:MOST_PATHS])
+    if len(chosen) * len(result.inputs) * len(result.outputs) > MOST_CELLS:
+        raise TooLargeError(TOO_LARGE)
+    panels = [Panel(path, result[path], result.inputs[:], result.outputs[:]) for path in chosen]
     return heatmaps("Full OV circuits", panels, "source token", "output", across)
 
 
 @plot.register
 def _qk(
     result: QKCircuits,
-    heads: Sequence[str] | None = None,
-    query: str = "direct",
-    key: str = "direct",
+    heads: str | Sequence[str] | None = None,
+    query: str = DIRECT,
+    key: str = DIRECT,
     features: str = "all",
 ) -> go.Figure:
-    """`features` is all, tokens or positions."""
     tokens = len(result.inputs)
     parts = {"all": slice(None), "tokens": slice(tokens), "positions": slice(tokens, -1)}
     if features not in parts:
         raise unknown("features", features, parts)
     if tokens**2 > MOST_CELLS:
-        raise TooLargeError("These circuits are too large to draw. Plot .top_tokens instead.")
-    after = max(
-        (int(s.split("->")[-1].split(".")[0]) for s in (query, key) if s[0].isdigit()), default=-1
-    )
-    later = [head for head in result.heads if int(head.split(".")[0]) > after][:12]
-    part, labels = parts[features], result.features[parts[features]]
+        raise TooLargeError(TOO_LARGE)
+    on_the_way = [*parse_path(result.folded, query), *parse_path(result.folded, key)]
+    later = [x for x in result.folded.heads() if all(x.layer > y.layer for y in on_the_way)]
+    part = parts[features]
+    labels = result.features[part]
     panels = [
         Panel(head, result[head, query, key][part, part], labels, labels)
-        for head in ([heads] if isinstance(heads, str) else heads or later)
+        for head in _one_or_many(heads, later[:MOST_HEADS])
     ]
     title = f"Full QK circuits (query: {query}, key: {key})"
     return heatmaps(title, panels, "query", "key", shared=False)
@@ -87,19 +79,19 @@ def _qk(
 def _scales(result: Scales) -> go.Figure:
     ordered = result.typical.float().sort(1).values.cpu()
     places = torch.linspace(0, ordered.shape[1] - 1, 5).long()
-    quartiles = dict(
-        zip(
-            ("lowerfence", "q1", "median", "q3", "upperfence"),
-            ordered[:, places].T.tolist(),
-            strict=True,
-        )
-    )
+    least, lower, median, upper, greatest = ordered[:, places].T.tolist()
     box = go.Box(
-        x=list(result.axes["norm"]), mean=result.mean.tolist(), line_color=BLUE, **quartiles
+        x=list(result.axes["norm"]),
+        lowerfence=least,
+        q1=lower,
+        median=median,
+        q3=upper,
+        upperfence=greatest,
+        mean=result.mean.tolist(),
+        line_color=BLUE,
     )
-    figure = (
-        go.Figure(box).update_yaxes(title="scale", rangemode="tozero").update_xaxes(title="norm")
-    )
+    figure = go.Figure(box)
+    figure.update_xaxes(title="norm").update_yaxes(title="scale", rangemode="tozero")
     return styled(figure, f"{result.summary()}: range, quartiles and mean", 340)
 
 
@@ -107,35 +99,44 @@ def _scales(result: Scales) -> go.Figure:
 def _attribution(
     result: Attribution, batch: int = 0, outputs: Sequence[str] | None = None
 ) -> go.Figure:
-    """One input. With a single number for each path and input, the mean over the inputs."""
-    axes, paths = result.axes, result.paths
-    if len(axes) == 2:
+    has_outputs = "output" in result.axes
+    has_positions = "position" in result.axes
+    paths = result.paths
+    if not has_outputs and not has_positions:
         return bars(result.title, paths, "path", {"mean logits": [*result.measures().values()]})
+
     values = result.at(batch=batch)
-    if "output" in axes:
-        if outputs is None:
-            top = result.total[batch].reshape(-1, values.shape[-1]).amax(0)
-            ids = sorted(top.topk(min(MOST_OUTPUTS, len(top))).indices.tolist())
-        else:
-            ids = [find_label("output", word, axes["output"][:]) for word in outputs]
-        values, names = values[..., ids], [axes["output"][i] for i in ids]
-    if "position" not in axes:
+    if has_outputs:
+        ids = _outputs_to_show(result, batch, outputs)
+        names = [result.axes["output"][output] for output in ids]
+        values = values[..., ids]
+    if not has_positions:
         return heatmaps(result.title, [Panel("", values, paths, names)], "path", "output")
-    words = result.vocabulary.words_of(result.inputs[torch.tensor([batch])])[0]
+
+    (words,) = result.vocabulary.words_of(result.inputs[torch.tensor([batch])])
     values = values[:, : len(words)]
-    if "output" not in axes:
+    if not has_outputs:
         return heatmaps(result.title, [Panel("", values, paths, words)], "path", "input")
     panels = [Panel(f"output {name}", values[..., i], paths, words) for i, name in enumerate(names)]
     return heatmaps(result.title, panels, "path", "input")
 
 
+def _outputs_to_show(result: Attribution, batch: int, outputs: Sequence[str] | None) -> list[int]:
+    if outputs is not None:
+        return [find_label("output", word, result.axes["output"][:]) for word in outputs]
+    highest = torch.atleast_2d(result.total[batch]).amax(0)
+    return sorted(highest.topk(min(MOST_OUTPUTS, len(highest))).indices.tolist())
+
+
 @plot.register
-def _patterns(result: Patterns, batch: int = 0, heads: Sequence[str] | None = None) -> go.Figure:
+def _patterns(
+    result: Patterns, batch: int = 0, heads: str | Sequence[str] | None = None
+) -> go.Figure:
     words = result.str_toks[find_label("batch", batch, result.axes["batch"])]
-    chosen = [heads] if isinstance(heads, str) else heads or result.axes["head"][:12]
     real = slice(len(words))
     panels = [
-        Panel(str(x), result.at(head=x, batch=batch)[real, real], words, words) for x in chosen
+        Panel(head, result.at(head=head, batch=batch)[real, real], words, words)
+        for head in _one_or_many(heads, result.axes["head"][:MOST_HEADS])
     ]
     return heatmaps(result.title, panels, "query", "key")
 
@@ -147,21 +148,25 @@ def _scores(result: ScoreAttribution) -> go.Figure:
 
 @plot.register
 def _edges(result: EdgeEffects) -> go.Figure:
-    """Writers against readers; or bars, where there are few edges or very many."""
-    wiring, edges = result.wiring, result.axes["edge"]
-    if len(edges) < len(wiring.edges) or len(wiring.readers) > 72:
+    wiring = result.wiring
+    edges = [str(edge) for edge in result.axes["edge"]]
+    if len(set(edges)) < len(wiring.edges) or len(wiring.readers) > MOST_READERS:
         return bars(result.title, edges, "edge", {"change": result.values.tolist()})
     grid = torch.full(wiring.possible.shape, torch.nan)
-    grid.T[wiring.possible.T] = result.values.float().cpu()
-    return heatmaps(
-        result.title, [Panel("", grid, wiring.writers, wiring.readers)], "writer", "reader"
-    )
+    for edge, change in zip(edges, result.values.tolist(), strict=True):
+        grid[wiring.edges[edge]] = change
+    writers = [str(writer) for writer in wiring.writers]
+    readers = [str(reader) for reader in wiring.readers]
+    return heatmaps(result.title, [Panel("", grid, writers, readers)], "writer", "reader")
 
 
 @plot.register
 def _roles(result: HeadRoles) -> go.Figure:
-    scores, (_, heads, tokens) = result.scores, result.scores.axes.values()
-    names = {"copying": "own logit", "serves": "strongest circuit"}
+    scores = result.scores
+    heads = scores.axes["head"]
+    tokens = scores.axes["token"]
     panels = [Panel(habit, scores[habit], heads, tokens, limit=1) for habit in HABITS]
-    panels += [Panel(names[x], scores[x], heads, tokens) for x in names if x in scores.axes["role"]]
+    for role, title in (("copying", "own logit"), ("serves", "strongest circuit")):
+        if role in scores.axes["role"]:
+            panels.append(Panel(title, scores[role], heads, tokens))
     return heatmaps("Head roles by token", panels, "head", "token", shared=False)

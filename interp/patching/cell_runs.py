@@ -1,0 +1,108 @@
+"""Running a chunk of inputs with one cell of an activation replaced in each copy."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from interp.models.hooks import Activations
+from interp.models.readout import Logits
+from interp.models.reruns import Rerun, at_positions
+from interp.patching.cells import Cells
+from interp.patching.metrics import Measure, Metric
+from interp.patching.sweeps import Experiment, gradients
+
+
+class CellRun:
+    """Inputs of one length, with the `new` activations that are to take the place of theirs."""
+
+    def __init__(self, run: Rerun, new: Activations, cells: Cells) -> None:
+        self.run = run
+        self.new = new
+        self.cells = cells
+        self.length = run.toks.shape[1]
+        self.sizes = next(iter(new.values())).shape[2:]
+        """Those of a site's axes, after the copy and the batch."""
+
+    def starts(self, cells: Int[Tensor, " cell"]) -> Int[Tensor, " cell"]:
+        """For each cell, the first position that has to be run again."""
+        if not self.run.is_fast:
+            return torch.zeros_like(cells)
+        return self.cells.positions_of(cells, self.length).amin(1)
+
+    def logits(self, cells: Int[Tensor, " cell"]) -> Logits:
+        """One copy of the inputs for each of these cells, which are all at the same sites."""
+        mask = self.cells.mask(cells, self.sizes).to(self.run.toks.device)
+        sites = self.cells.sites_of(int(cells[0]))
+        if not self.run.is_fast:
+            return self.run({x: partial(_overwrite, mask, self.new[x]) for x in sites}, len(cells))
+        first, last = self.cells.positions_of(cells, self.length).aminmax()
+        weight = mask.expand(-1, -1, *self.sizes)
+        patches = {site: partial(_blend, weight, self.new[site]) for site in sites}
+        return self.run(patches, len(cells), range(int(first), int(last) + 1))
+
+    def blended(self, share: float) -> tuple[Logits, Tensor]:
+        """The logits with every cell patched by `share`, and those weights, `[site, ...]`."""
+        covered = self.cells.covered(self.sizes).to(next(iter(self.new.values())))
+        weights = torch.stack([share * covered for _ in self.cells.sites]).requires_grad_()
+        patches = {
+            site: partial(_blend, weight[None, None], self.new[site])
+            for site, weight in zip(self.cells.sites, weights, strict=True)
+        }
+        return self.run(patches), weights
+
+
+def _overwrite(mask: Bool[Tensor, "..."], new: Tensor, old: Tensor, positions: range) -> Tensor:
+    return torch.where(mask, new, old)
+
+
+def _blend(weight: Tensor, new: Tensor, old: Tensor, positions: range) -> Tensor:
+    """Move `old` towards `new`. On finite numbers, this is many times faster than `_overwrite`."""
+    if old.shape[2:] != new.shape[2:]:  # The fast pass holds only some positions.
+        new = at_positions(new, positions)
+        weight = at_positions(weight, positions)
+    return torch.lerp(old, new, weight.to(new.dtype).contiguous())
+
+
+class CellExperiment(Experiment):
+    """Inputs that are measured together: one run for each length among them."""
+
+    def __init__(self, runs: Sequence[CellRun], metric: Metric, measure: Measure) -> None:
+        self.runs = runs
+        self.metric = metric
+        self.measure = measure
+        self.cells = runs[0].cells
+
+    def exact(
+        self, cells: Int[Tensor, " cell"]
+    ) -> tuple[Float[Tensor, ""], Float[Tensor, " cell"]]:
+        (unpatched,) = self.measure([each.run.logits for each in self.runs])
+        changes = unpatched.new_empty(len(cells))
+        for some in self._stacks(cells):
+            changes[some] = self.measure([run.logits(cells[some]) for run in self.runs]) - unpatched
+        return unpatched, changes
+
+    def _stacks(self, cells: Int[Tensor, " cell"]) -> list[Tensor]:
+        """Places in `cells` to run together, because they begin at one layer and position.
+
+        They then share all that comes before. If that leaves room for many more copies, as it does
+        on a few inputs, neighbouring positions are put together too.
+        """
+        if not len(cells):
+            return []
+        most_copies = min(each.run.most_copies for each in self.runs)
+        starts = self.runs[0].starts(cells)
+        beginnings = self.cells.layer_of(cells) * (int(starts.max()) + 1) + starts
+        cells_each = len(cells) // len(beginnings.unique())
+        together = max(1, most_copies // (2 * cells_each))
+        beginnings -= starts % together  # With 3 together, positions 0 1 2 3 4 begin at 0 0 0 3 3.
+        groups = [(beginnings == each).nonzero()[:, 0] for each in beginnings.unique()]
+        return [stack for group in groups for stack in group.split(most_copies)]
+
+    def slopes(self, share: float) -> Tensor:
+        with torch.enable_grad():
+            logits, weights = zip(*(run.blended(share) for run in self.runs), strict=True)
+            slopes = gradients(self.metric, self.measure(logits), weights)
+        return torch.stack([self.cells.totals(each) for each in slopes]).sum(0)

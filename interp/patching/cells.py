@@ -1,0 +1,218 @@
+"""The cells of a sweep: which part of which activation each intervention replaces."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from interp.errors import InputError, TooLargeError, UnsupportedError, unknown
+from interp.models.family import Family
+from interp.nodes import Node
+from interp.results import Axes, find_label
+from interp.sites import Site
+from interp.tasks.batch import Batch
+from interp.tasks.inputs import Inputs
+
+MAX_CELLS = 1_000_000
+ALONG_THE_INPUT = ("position", "key")
+OUTSIDE_THE_LAYERS = -1
+"""The label along `layer` of a site that is in no block."""
+
+By = str | Sequence[str] | None
+At = Mapping[str, Any] | None
+
+
+class Cells:
+    """One cell for each combination of labels on the `by` axes, all within `at`.
+
+    Where inputs differ in length, a negative position stays negative, and counts from each input's
+    own end. A cell leaves alone any input that does not reach its position.
+
+    Attributes:
+        sites: Those that are patched, with their axes.
+        inner: Those axes, which follow the batch. With `layer`, they are all that can be swept.
+        axes: The labels along each `by` axis.
+    """
+
+    def __init__(
+        self, family: Family, inputs: Inputs, batch: Batch, site: str, by: By, at: At
+    ) -> None:
+        named = _sites_named(family, batch.length, site)
+        self._named = list(named)
+        self.inner = named[self._named[0]]
+        labels = _labels(family, inputs, batch, named)
+        by = _swept_axes(by, labels)
+        at = _with_heads_split(at or {})
+        for axis in (*by, *at):
+            if axis not in labels:
+                raise unknown(f"axis of {site}", axis, labels)
+
+        self._chosen = {
+            axis: _choose(axis, at.get(axis, known), known, batch.is_ragged)
+            for axis, known in labels.items()
+        }
+        """The indices that some cell covers, along every axis."""
+        self._limited = [axis for axis in self.inner if axis in by or axis in at]
+        self.sites = {self._named[i]: self.inner for i in self._chosen["layer"].tolist()}
+        self.axes: Axes = {axis: _labels_at(self._chosen[axis], labels[axis]) for axis in by}
+        self._shape = torch.Size(map(len, self.axes.values()))
+        if self._shape.numel() > MAX_CELLS:
+            raise TooLargeError(
+                f"{self._shape.numel():,} cells are past the limit of {MAX_CELLS:,}. "
+                "Use fewer axes in by=, or narrow them with at=."
+            )
+        grid = torch.meshgrid([self._chosen[x] for x in self.axes], indexing="ij") if by else ()
+        self._places = {axis: x.flatten() for axis, x in zip(self.axes, grid, strict=True)}
+        """Each cell's index along each `by` axis."""
+
+    def layer_of(self, cells: Int[Tensor, " cell"]) -> Int[Tensor, " cell"]:
+        """A number that two cells share if they patch the same sites."""
+        return self._places["layer"][cells] if "layer" in self.axes else torch.zeros_like(cells)
+
+    def sites_of(self, cell: int) -> list[Site]:
+        if "layer" in self.axes:
+            return [self._named[int(self._places["layer"][cell])]]
+        return list(self.sites)
+
+    def positions_of(self, cells: Int[Tensor, " cell"], length: int) -> Int[Tensor, "cell _any"]:
+        """The positions that each cell touches, kept within an input of this length."""
+        if "position" in self.axes:
+            indices = self._places["position"][cells, None]
+        else:
+            indices = self._chosen["position"].expand(len(cells), -1)
+        return _from_the_start(indices, length).clamp(0, length - 1)
+
+    def mask(self, cells: Tensor, sizes: Sequence[int]) -> Bool[Tensor, "cell 1 *inner"]:
+        """What each cell covers in an activation of these inner sizes. A whole axis has size 1."""
+        mask = torch.ones(len(cells), *[1] * len(sizes), dtype=torch.bool)
+        for axis in self._limited:
+            if axis in self.axes:
+                along = self._one_hot(axis, self._places[axis][cells], sizes)
+            else:
+                along = self._one_hot(axis, self._chosen[axis], sizes).any(0, keepdim=True)
+            mask = mask & self._laid_along(axis, along)
+        return mask[:, None]
+
+    def covered(self, sizes: Sequence[int]) -> Bool[Tensor, "*inner"]:
+        """What all the cells together cover in such an activation."""
+        covered = torch.ones(1, *sizes, dtype=torch.bool)
+        for axis in self._limited:
+            along = self._one_hot(axis, self._chosen[axis], sizes).any(0, keepdim=True)
+            covered &= self._laid_along(axis, along)
+        return covered[0]
+
+    def totals(self, values: Tensor) -> Tensor:
+        """From values `[site, *inner]` to their sum over each cell."""
+        sizes = values.shape[1:]
+        order = ["layer", *self.inner]
+        for axis in self._limited:
+            members = self._one_hot(axis, self._chosen[axis], sizes)
+            if axis not in self.axes:
+                members = members.any(0, keepdim=True)
+            dim = order.index(axis)
+            values = (values.movedim(dim, -1) @ members.T.to(values)).movedim(-1, dim)
+        swept_first = [*self.axes, *(axis for axis in order if axis not in self.axes)]
+        values = values.permute([order.index(axis) for axis in swept_first])
+        return values.reshape(*self._shape, -1).sum(-1)
+
+    def _one_hot(
+        self, axis: str, indices: Int[Tensor, " chosen"], sizes: Sequence[int]
+    ) -> Bool[Tensor, "chosen size"]:
+        """An index that is out of range marks nothing."""
+        size = sizes[self.inner.index(axis)]
+        return _from_the_start(indices, size)[:, None] == torch.arange(size)
+
+    def _laid_along(self, axis: str, rows: Bool[Tensor, "row size"]) -> Bool[Tensor, "row ..."]:
+        return rows.view(len(rows), *(-1 if each == axis else 1 for each in self.inner))
+
+
+def _from_the_start(indices: Tensor, size: int) -> Tensor:
+    return indices.where(indices >= 0, indices + size)
+
+
+def _sites_named(family: Family, length: int, name: str) -> dict[Site, tuple[str, ...]]:
+    """The sites that a hook's full name, or a short one such as `z`, stands for."""
+    every_site = family.site_axes(length)
+    if not every_site:
+        raise UnsupportedError(
+            "There is no site to patch: the model has no layers, or its family's `site_axes` "
+            "lists none."
+        )
+    named = {site: axes for site, axes in every_site.items() if site.is_named(name)}
+    if not named:
+        raise unknown("site", name, dict.fromkeys(site.short_name for site in every_site))
+    return named
+
+
+def _labels(
+    family: Family, inputs: Inputs, batch: Batch, sites: Mapping[Site, tuple[str, ...]]
+) -> dict[str, Sequence[Hashable]]:
+    """Those along every axis of some sites. One run shows their sizes."""
+    site, axes = next(iter(sites.items()))
+    longest = batch.toks[batch.lengths.argmax(), None]
+    with family.hooks.users_set_aside():  # They may be written for the whole batch.
+        sizes = family.activations(longest, [site])[site].shape[1:]
+        family.require_patchable(longest, site)
+    if len(sizes) != len(axes):
+        raise UnsupportedError(f"{site} has shape {['batch', *sizes]}, but its axes are {axes}.")
+    layers = [OUTSIDE_THE_LAYERS if each.layer is None else each.layer for each in sites]
+    own = family.axis_labels(inputs, batch)
+    inner = {axis: own.get(axis, range(size)) for axis, size in zip(axes, sizes, strict=True)}
+    return {"layer": layers, **inner}
+
+
+def _swept_axes(by: By, labels: Axes) -> tuple[str, ...]:
+    if by is None:
+        return ("layer", "head") if "head" in labels else ("layer",)
+    return (by,) if isinstance(by, str) else tuple(by)
+
+
+def _as_list(wanted: Any) -> list[Any]:
+    wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
+    return list(wanted) if isinstance(wanted, list | tuple | range) else [wanted]
+
+
+def head_named(label: object) -> Node | None:
+    """The head that a label such as "0.1" names."""
+    node = Node.parse(label) if isinstance(label, str) else None
+    return node if node is not None and node.is_head else None
+
+
+def _with_heads_split(at: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`{"head": "0.1"}` is layer 0 and head 1."""
+    given = _as_list(at.get("head", ()))
+    heads = [head for label in given if (head := head_named(label))]
+    if not heads:
+        return at
+    if len(heads) < len(given) or "layer" in at:
+        raise InputError('Give heads in at= either all as "0.1", or as a layer and a head number.')
+    layers = list(dict.fromkeys(head.layer for head in heads))
+    indices = list(dict.fromkeys(head.index for head in heads))
+    if len(layers) * len(indices) > len(set(heads)):
+        raise InputError(
+            f"at= picks the same heads in each of its layers, and {given} are not such a set. "
+            "Sweep all the heads and look these up, or make one call for each layer."
+        )
+    return {**at, "layer": layers, "head": indices}
+
+
+def _choose(
+    axis: str, wanted: Any, labels: Sequence[Hashable], is_ragged: bool
+) -> Int[Tensor, " chosen"]:
+    """The index of each wanted label. On a numbered axis, a negative one counts from the end."""
+    from_own_end = is_ragged and axis in ALONG_THE_INPUT
+    indices = []
+    for label in _as_list(wanted):
+        if isinstance(labels, range) and isinstance(label, int) and -len(labels) <= label < 0:
+            indices.append(label if from_own_end else label + len(labels))
+        else:
+            indices.append(find_label(axis, label, labels))
+    if not indices:
+        raise InputError(f"at= chooses nothing along {axis}.")
+    return torch.tensor(list(dict.fromkeys(indices)))
+
+
+def _labels_at(indices: Int[Tensor, " chosen"], labels: Sequence[Hashable]) -> list[Hashable]:
+    return [index if index < 0 else labels[index] for index in indices.tolist()]
