@@ -1,0 +1,1 @@
+"""What is represented: tools that read variables out of a model's activations."""
