@@ -2,38 +2,51 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import UnsupportedError
-from interp.graphs.depth import state_hooks
-from interp.graphs.probes import search_task_for
-from interp.graphs.routes import vertex_logits
-from interp.legacy.evaluation import spread_lookaheads, with_interval
-from interp.legacy.hooks import editing
-from interp.legacy.inputs import as_tokens
-from interp.legacy.running import at_answers, inspecting, rows_per_chunk, run_cached
-from interp.legacy.scoring import answer_margin, score
+from interp.graphs.questions import Posed, search_task_of
+from interp.graphs.routes import logits_by_slot
+from interp.models.evaluation import with_interval
+from interp.models.family import Family, Model, TaskChoice, family_of
 from interp.models.loading import load_model
-from interp.models.pair.hand_set import GOAL, REACHED_BY, HandSetDepthLaw
-from interp.models.pair.model import PairModel, by_name
+from interp.models.pair.family import PairFamily
+from interp.models.pair.hand_set import GOAL, N_CHANNELS, REACHED_BY, HandSetDepthLaw
+from interp.models.pair.model import by_name
+from interp.models.pair.sites import START, state_sites
 from interp.models.pair.start import find_slots
-from interp.models.transformer.versions import Model
-from interp.results import Curves, Labelled
-from interp.tasks.base import Task
+from interp.models.scoring import answer_margin, at_answers, score
+from interp.results import Axes, Curves, Labelled
 from interp.tasks.search.question import Question
 from interp.tasks.search.task import SearchTask
 
 Models = Sequence[str] | Mapping[str, Model]
 """Names or paths for `load_model`, or models by the label that they should have."""
 
+AMPLE_MARGIN = 30.0
+"""Enough for the largest graph."""
+MARGIN_PRECISION = 0.01
 
-def _named(models: Models) -> Mapping[str, Model]:
-    return models if isinstance(models, Mapping) else {name: load_model(name) for name in models}
+# The vertices of `margin_law`'s star
+CENTRE = 1
+RIGHT_LEAF = 2
+WRONG_LEAF = 3
+
+
+def _by_label(models: Models) -> Mapping[str, Model]:
+    if isinstance(models, Mapping):
+        return models
+    return {name: load_model(name) for name in models}
+
+
+def _accuracy(family: Family, task: SearchTask, size: int, seed: int) -> dict[str, float]:
+    """On fresh questions, with its interval."""
+    toks = task.sample(size, seed).toks
+    return with_interval(score(family, task, toks).right)
 
 
 def depth_law(
@@ -43,45 +56,86 @@ def depth_law(
     size: int = 100,
     seed: int = 0,
 ) -> Curves:
-    """Accuracy by lookahead on the test sets. The law says that L layers reach lookahead 2^L.
+    """Test the depth law, which says that a pair model with L layers reaches lookahead 2^L.
 
     >>> import interp
     >>> depth_law({"two": interp.HandSetDepthLaw(2)}, vertices=13, size=20)["two"].tolist()
     [1.0, 1.0, 1.0, 1.0, 0.0, 0.0]
+
+    Args:
+        models: Pair models: names or paths for `load_model`, or a dict of models by label.
+        vertices: The size V of the questions.
+        size: How many test questions at each lookahead.
+        seed: The same seed draws the same questions.
+
+    Returns:
+        Each model's accuracy by lookahead, with 95% intervals. The column `limit` holds 2^L.
     """
-    task, rows = SearchTask(vertices), []
-    for name, model in _named(models).items():
-        if not isinstance(model, PairModel):
+    task = SearchTask(vertices)
+    rows = []
+    for name, model in _by_label(models).items():
+        if not PairFamily.accepts(model):
             raise UnsupportedError(f"The depth law is about pair models, and {name} is not one.")
-        for lookahead in spread_lookaheads(task):
-            test = search_task_for(model, task.test_set(lookahead))
-            right = score(model, test, test.sample(size, seed + lookahead).toks).right
-            row = {"model": name, "lookahead": lookahead, "limit": 2 ** model.depth(vertices)}
-            rows.append(row | with_interval(right))
-    return Curves("Accuracy by lookahead", pd.DataFrame(rows), "lookahead", "accuracy", "model")
+        family = PairFamily.of(model, task)
+        limit = 2 ** family.model.depth(vertices)
+        for lookahead in task.tested_lookaheads():
+            accuracy = _accuracy(family, task.test_set(lookahead), size, seed + lookahead)
+            rows.append({"model": name, "lookahead": lookahead, "limit": limit, **accuracy})
+    frame = pd.DataFrame(rows)
+    return Curves("Accuracy by lookahead", frame, x="lookahead", y="accuracy", series="model")
 
 
 def accuracy_by_depth(
-    model: Model, task: Task | str | None = None, *, size: int = 40, seed: int = 0
+    model: Model, task: TaskChoice = None, *, size: int = 40, seed: int = 0
 ) -> Labelled:
-    """`[layers run, lookahead]`: the accuracy of a pair model's read-out if it stopped early."""
-    task = search_task_for(model, task)
-    if not isinstance(model, PairModel):
+    """See how far ahead a pair model has looked after each layer, by stopping it there.
+
+    >>> import interp
+    >>> task = interp.get_task("search", vertices=13)
+    >>> accuracy_by_depth(interp.HandSetDepthLaw(2), task, size=5).at(layers=2).tolist()
+    [1.0, 1.0, 1.0, 1.0, 0.0, 0.0]
+
+    Args:
+        model: A pair model.
+        task: The search task whose test sets are asked. Default: the model's own.
+        size: How many questions at each lookahead.
+        seed: The same seed draws the same questions.
+
+    Returns:
+        `values[layers, lookahead]`: the accuracy of the read-out after that many layers.
+    """
+    family = family_of(model, task)
+    task = search_task_of(family)
+    if not isinstance(family, PairFamily):
         raise UnsupportedError("This tool is for pair models. For a Transformer, see path_merging.")
-    hooks, lookaheads = state_hooks(model.depth(task.vertices)), spread_lookaheads(task)
-    right = torch.zeros(len(hooks), len(lookaheads))
+    layers = range(family.model.depth(task.vertices) + 1)
+    lookaheads = task.tested_lookaheads()
+    right = torch.zeros(len(layers), len(lookaheads))
     for column, lookahead in enumerate(lookaheads):
-        toks = task.test_set(lookahead).sample(size, seed + lookahead).toks
-        for chunk in as_tokens(model, toks).split(rows_per_chunk(model, toks)):
-            slots, answers = find_slots(chunk), task.answers(chunk)
-            for row, state in enumerate(run_cached(model, chunk, hooks)[1].values()):
-                with inspecting(model):
-                    logits = by_name(model.read_out(state[answers.rows, slots.current]), slots)
-                right[row, column] += int(
-                    (answer_margin(at_answers(logits, answers), answers.valid) > 0).sum()
-                )
-    axes: dict[str, Any] = {"layers": range(len(hooks)), "lookahead": lookaheads}
+        toks = task.test_set(lookahead).sample(size, seed + lookahead).toks.to(family.device)
+        for chunk in toks.split(family.rows_per_chunk(toks)):
+            right[:, column] += _right_by_depth(family, task, chunk)
+    axes: Axes = {"layers": layers, "lookahead": lookaheads}
     return Labelled("Accuracy of the read-out", right / size, axes)
+
+
+def _right_by_depth(
+    family: PairFamily, task: SearchTask, toks: Int[Tensor, "batch pos"]
+) -> Int[Tensor, " layers"]:
+    """How many of the questions the read-out gets right after 0, 1, … layers."""
+    slots = find_slots(toks)
+    answers = task.answers(toks)
+    sites = state_sites(family.model.depth(slots.size))
+    states = family.activations(toks, sites)
+    counts = []
+    with family.inspecting():
+        for site in sites:
+            current_row = states[site][answers.rows, slots.current]  # [batch, v, channel]
+            logits = by_name(family.model.read_out(current_row), slots)
+            answered = at_answers(logits[:, None], answers, toks.shape[1])
+            is_right = answer_margin(answered, answers.valid) > 0
+            counts.append(int(is_right.sum()))
+    return torch.tensor(counts)
 
 
 def size_law(
@@ -91,39 +145,74 @@ def size_law(
     size: int = 60,
     seed: int = 0,
 ) -> Curves:
-    """Accuracy by graph size, on `size` test questions spread over all lookaheads."""
+    """See which models keep their accuracy on graphs larger than those that they were trained on.
+
+    >>> size_law(["propagator"], sizes=[25, 85], size=8)["propagator"].tolist()
+    [1.0, 1.0]
+
+    Args:
+        models: Names or paths for `load_model`, or a dict of models by label.
+        sizes: The sizes V of the questions.
+        size: How many test questions at each of those, spread over all lookaheads.
+        seed: The same seed draws the same questions.
+
+    Returns:
+        Each model's accuracy by graph size, with 95% intervals.
+    """
     rows = []
-    for name, model in _named(models).items():
+    for name, model in _by_label(models).items():
         for vertices in sizes:
-            task = search_task_for(model, SearchTask(vertices, test=True))
-            right = score(model, task, task.sample(size, seed).toks).right
-            rows.append({"model": name, "vertices": vertices} | with_interval(right))
-    return Curves("Accuracy by graph size", pd.DataFrame(rows), "vertices", "accuracy", "model")
+            task = SearchTask(vertices, test=True)
+            accuracy = _accuracy(family_of(model, task), task, size, seed)
+            rows.append({"model": name, "vertices": vertices, **accuracy})
+    frame = pd.DataFrame(rows)
+    return Curves("Accuracy by graph size", frame, x="vertices", y="accuracy", series="model")
 
 
 def margin_law(sizes: Sequence[int] = (16, 32, 64, 128, 256, 512)) -> Curves:
-    """The margin that a summed join needs between a true witness and each false one, beside log n.
+    """See why a summed join fails on large graphs: many false middle vertices outweigh a true one.
 
-    Every zero that the hand-set layer multiplies is raised to exp(−margin / 2), so a middle vertex
-    that is false on both sides weighs exp(−margin). Bisection finds the least margin at which the
-    wrong children of a star stay below the read-out's threshold.
+    The margin is the log of how much more a true middle vertex weighs than a false one. Every zero
+    that the hand-set layer multiplies is raised to exp(−margin / 2), so a middle vertex that is
+    false on both sides weighs exp(−margin). Bisection finds the least margin at which the wrong
+    children of a star stay below the read-out's threshold.
+
+    >>> margin_law([16, 64])["needed"].round(1).tolist()
+    [4.4, 5.4]
+
+    Args:
+        sizes: The numbers of vertices n.
+
+    Returns:
+        The margin that is "needed" at each n, compared with "log n".
     """
-    model, rows = HandSetDepthLaw(1), []
-
-    def leak(margin: float, z: Tensor) -> Tensor:
-        floor = torch.zeros(z.shape[-1]).index_fill(
-            0, torch.tensor([GOAL, REACHED_BY]), math.exp(-margin / 2)
-        )
-        return z.maximum(floor)
-
+    family = PairFamily(HandSetDepthLaw(1))
+    rows = []
     for n in sizes:
-        star, low, high = Question([(1, leaf) for leaf in range(2, n + 1)], 1, 2), 0.0, 30.0
-        while high - low > 0.01:
-            with editing(model, {"hook_start": partial(leak, margin := (low + high) / 2)}):
-                decided = vertex_logits(model, star)[3] < 0
-            low, high = (low, margin) if decided else (margin, high)
-        rows += [("needed", n, high), ("log n", n, math.log(n))]
+        edges = [(CENTRE, leaf) for leaf in range(CENTRE + 1, n + 1)]
+        star = Posed.to(family, Question(edges, CENTRE, RIGHT_LEAF))
+        rows.append({"curve": "needed", "vertices": n, "margin": _least_margin(family, star)})
+        rows.append({"curve": "log n", "vertices": n, "margin": math.log(n)})
     frame = pd.DataFrame(rows, columns=["curve", "vertices", "margin"])
-    return Curves(
-        "Margin needed by a summed join", frame, "vertices", "margin", "curve", log_x=True
-    )
+    title = "Margin needed by a summed join"
+    return Curves(title, frame, x="vertices", y="margin", series="curve", log_x=True)
+
+
+def _least_margin(family: PairFamily, star: Posed) -> float:
+    too_small = 0.0
+    enough = AMPLE_MARGIN
+    while enough - too_small > MARGIN_PRECISION:
+        margin = (too_small + enough) / 2
+        if _rejects_wrong_leaf(family, star, margin):
+            enough = margin
+        else:
+            too_small = margin
+    return enough
+
+
+def _rejects_wrong_leaf(family: PairFamily, star: Posed, margin: float) -> bool:
+    floor = torch.zeros(N_CHANNELS)
+    floor[[GOAL, REACHED_BY]] = math.exp(-margin / 2)
+    with family.hooks.editing({START: lambda state: state.maximum(floor)}):
+        logits = logits_by_slot(family, star)
+    return bool(logits[star.slot(WRONG_LEAF)] < 0)

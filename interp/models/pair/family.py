@@ -85,7 +85,7 @@ class PairFamily(Family):
         return self.model(toks, **options)[:, None]
 
     def rows_per_chunk(self, toks: Int[Tensor, "batch pos"], outputs: int | None = None) -> int:
-        vertices = find_slots(toks[:SAMPLED_QUESTIONS]).names.shape[1]
+        vertices = find_slots(toks[:SAMPLED_QUESTIONS]).n
         return chunk_rows(2 * self.model.cfg.d_state * vertices**2)
 
     def strangers(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
