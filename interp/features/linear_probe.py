@@ -57,7 +57,7 @@ class LinearProbe(NamedTuple):
         targets = labels.double().numpy()
         weights = np.zeros((targets.shape[1], features.shape[1]))
         for samples, variables in _known_together(known.numpy()):
-            weights[variables] = _ridge(features[samples], targets[np.ix_(samples, variables)])
+            weights[variables] = _ridge(features[samples], targets[:, variables][samples])
         return cls(torch.from_numpy(weights).to(states.dtype))
 
     def guess(self, states: Float[Tensor, "sample d"]) -> Float[Tensor, "sample variable"]:
