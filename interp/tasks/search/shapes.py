@@ -1,121 +1,210 @@
 """Random graphs of each kind, compiled with numba.
 
-Each builder fills `edges` and returns (vertices, edges, start, goal). The caller rejects a graph
-with more edges than the layout holds; a builder may stop as soon as it has too many.
+Each builder writes into `edges`, which is reused from one graph to the next, and returns a `Shape`.
+The caller rejects a graph with more edges than the layout holds, so a builder may stop as soon as
+it has too many.
 """
 
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from interp.tasks.compiling import compiled
-from interp.tasks.search.oracle import FAR, FORWARD, adjacency, distances
+from interp.tasks.compiling import compiled, inlined
+from interp.tasks.search.oracle import (
+    BACKWARD,
+    FAR,
+    FORWARD,
+    NONE,
+    SOURCE,
+    TARGET,
+    distances,
+    link,
+)
 
-Graph = tuple[int, int, int, int]
+ROOT = 0
+"""The start of every graph but a random one."""
+MOST_EXTRA_VERTICES = 5
+"""In a balanced graph, beyond those that its branches need."""
+MOST_NEIGHBOURS = 3
+"""The children, and also the parents, that a scattered vertex is given."""
+PARENT_COUNTS = (1, 1, 1, 1, 2, 3)
+"""A vertex of a random graph draws one of these."""
+SPARE_EDGES = 2 * MOST_NEIGHBOURS
+"""The room that `edges` needs beyond the layout's size: what one last vertex can add."""
 
 
-@partial(compiled, inline="always")
+class Shape(NamedTuple):
+    """A graph on the vertices from 0 to `n_vertices - 1`, in the first rows of `edges`."""
+
+    n_vertices: int
+    n_edges: int
+    start: int
+    goal: int
+
+
+@inlined
 def between(rng: Generator, low: int, high: int) -> int:
     """A uniform integer, both ends included."""
     return low + int(rng.random() * (high - low + 1))
 
 
 @compiled
-def _chain(edges: np.ndarray, n: int, length: int, way: int) -> int:
-    """Hang a chain of new vertices from vertex 0 of a tree, leading out of it or into it."""
-    for vertex in range(n, n + length):
-        edges[vertex - 1, way] = vertex - 1 if vertex > n else 0
-        edges[vertex - 1, 1 - way] = vertex
-    return n + length
+def _add_edge(edges: np.ndarray, n_edges: int, source: int, target: int) -> int:
+    """Returns the new number of edges."""
+    edges[n_edges, SOURCE] = source
+    edges[n_edges, TARGET] = target
+    return n_edges + 1
 
 
 @compiled
-def _pick(rng: Generator, counts: np.ndarray, allowed: np.ndarray) -> int:
-    """Take an allowed vertex with weight ½ + count, or -1 if none is left."""
-    total = 0
-    for vertex in range(len(allowed)):
-        total += allowed[vertex] * (1 + 2 * counts[vertex])
-    left = int(rng.random() * total)
-    for vertex in range(len(allowed)):
-        left -= allowed[vertex] * (1 + 2 * counts[vertex])
-        if left < 0:
-            allowed[vertex] = False
-            counts[vertex] += 1
-            return vertex
-    return -1
+def _add_chain(edges: np.ndarray, n_vertices: int, length: int, way: int) -> int:
+    """Hang new vertices from the root of a tree, in a chain that leads out of it or into it.
+
+    Returns the new number of vertices. A tree has one edge fewer.
+    """
+    previous = ROOT
+    for vertex in range(n_vertices, n_vertices + length):
+        n_edges = vertex - 1
+        if way == FORWARD:
+            _add_edge(edges, n_edges, previous, vertex)
+        else:
+            _add_edge(edges, n_edges, vertex, previous)
+        previous = vertex
+    return n_vertices + length
 
 
 @compiled
-def balanced(rng: Generator, edges: np.ndarray, size: int, depth: int) -> Graph:
+def balanced(rng: Generator, edges: np.ndarray, size: int, depth: int) -> Shape:
     """Branches of about `depth` edges, a chain into the start, and a few scattered vertices."""
-    branches = between(rng, 2, (size - 1) // depth) if depth else 1
-    total = max(2, min(size, branches * depth + 1 + between(rng, 0, 5)))
-    goal = max(depth, 1)
-    spare = total - branches * goal - 1
-    n = _chain(edges, 1, goal, FORWARD)
-    for _ in range(branches - 1):
-        longer = int(spare > 0 and rng.random() < 0.5)
-        n, spare = _chain(edges, n, depth + longer, FORWARD), spare - longer
-    n = _chain(edges, n, between(rng, 0, spare), 1 - FORWARD)
-    m = n - 1
-    degree = np.zeros((2, total), np.int64)
-    for edge in range(m):
-        degree[0, edges[edge, 0]] += 1
-        degree[1, edges[edge, 1]] += 1
-    for new in range(n, total):
-        children = between(rng, 0, 3)
-        parents = between(rng, int(children == 0), 3)
-        allowed = np.ones(new, np.bool_)
-        for _ in range(min(children, new)):
-            edges[m, 0], edges[m, 1] = new, _pick(rng, degree[1], allowed)
-            m += 1
-        below = distances(edges[:m], adjacency(edges[:m], new + 1), new, FORWARD, -1)
-        allowed = below[:new] == FAR
-        for _ in range(parents):
-            edges[m, 0], edges[m, 1] = _pick(rng, degree[0], allowed), new
-            m += int(edges[m, 0] >= 0)
-        if m > size:
+    n_branches = between(rng, 2, (size - 1) // depth) if depth > 0 else 1
+    n_vertices = 1 + n_branches * depth + between(rng, 0, MOST_EXTRA_VERTICES)
+    n_vertices = max(2, min(size, n_vertices))
+    goal_depth = max(depth, 1)
+    n_spare = n_vertices - 1 - n_branches * goal_depth
+
+    n_in_tree = _add_chain(edges, 1, goal_depth, FORWARD)
+    goal = n_in_tree - 1
+    for _ in range(n_branches - 1):
+        length = depth
+        if n_spare > 0 and rng.random() < 0.5:
+            length += 1
+            n_spare -= 1
+        n_in_tree = _add_chain(edges, n_in_tree, length, FORWARD)
+    n_in_tree = _add_chain(edges, n_in_tree, between(rng, 0, n_spare), BACKWARD)
+
+    n_edges = _scatter(rng, edges, size, n_in_tree, n_vertices)
+    return Shape(n_vertices, n_edges, ROOT, goal)
+
+
+@inlined
+def _scatter(rng: Generator, edges: np.ndarray, size: int, n_in_tree: int, n_vertices: int) -> int:
+    """Join each remaining vertex to a few earlier ones, making no cycle. Returns the edge count."""
+    n_edges = n_in_tree - 1
+    degrees = np.zeros((2, n_vertices), np.int64)
+    out_degree = degrees[SOURCE]
+    in_degree = degrees[TARGET]
+    for edge in range(n_edges):
+        out_degree[edges[edge, SOURCE]] += 1
+        in_degree[edges[edge, TARGET]] += 1
+
+    for new in range(n_in_tree, n_vertices):
+        n_children = between(rng, 0, MOST_NEIGHBOURS)
+        fewest_parents = 1 if n_children == 0 else 0
+        n_parents = between(rng, fewest_parents, MOST_NEIGHBOURS)
+
+        may_be_child = np.ones(new, np.bool_)
+        for _ in range(min(n_children, new)):
+            child = _take_vertex(rng, in_degree, may_be_child)
+            n_edges = _add_edge(edges, n_edges, new, child)
+
+        from_new = distances(link(edges[:n_edges], new + 1), new, FORWARD, NONE)
+        may_be_parent = from_new[:new] == FAR  # An edge from a descendant would close a cycle.
+        for _ in range(n_parents):
+            parent = _take_vertex(rng, out_degree, may_be_parent)
+            if parent != NONE:
+                n_edges = _add_edge(edges, n_edges, parent, new)
+        if n_edges > size:
             break
-    return total, m, 0, goal
+    return n_edges
 
 
 @compiled
-def random_dag(rng: Generator, edges: np.ndarray, size: int, test: bool) -> Graph:
+def _take_vertex(rng: Generator, degree: np.ndarray, allowed: np.ndarray) -> int:
+    """Draw an allowed vertex with weight ½ + degree, or `NONE` if none is left.
+
+    Its degree goes up, and it is no longer allowed. The weights are doubled, to be whole numbers.
+    """
+    total_weight = 0
+    for vertex in range(len(allowed)):
+        if allowed[vertex]:
+            total_weight += 1 + 2 * degree[vertex]
+    weight_to_pass = int(rng.random() * total_weight)
+    for vertex in range(len(allowed)):
+        if allowed[vertex]:
+            weight_to_pass -= 1 + 2 * degree[vertex]
+        if weight_to_pass < 0:
+            allowed[vertex] = False
+            degree[vertex] += 1
+            return vertex
+    return NONE
+
+
+@compiled
+def random_dag(rng: Generator, edges: np.ndarray, size: int, test: bool) -> Shape:
     """Each vertex takes one to three earlier ones as parents. Start and goal are arbitrary."""
-    n, m = between(rng, 3, size - 1), 0
-    for vertex in range(1, n):
-        first = m
-        wanted = min(vertex, max(1, between(rng, 0, 5) - 2))
-        while m < first + wanted:
-            edges[m, 0], edges[m, 1] = between(rng, 0, vertex - 1), vertex
-            repeated = False
-            for earlier in range(first, m):
-                repeated |= edges[earlier, 0] == edges[m, 0]
-            m += int(not repeated)
-        if m > size:
+    n_vertices = between(rng, 3, size - 1)
+    n_edges = 0
+    for vertex in range(1, n_vertices):
+        n_parents = min(vertex, PARENT_COUNTS[between(rng, 0, len(PARENT_COUNTS) - 1)])
+        first_edge = n_edges
+        while n_edges < first_edge + n_parents:
+            parent = between(rng, 0, vertex - 1)
+            if not _has_source(edges, first_edge, n_edges, parent):
+                n_edges = _add_edge(edges, n_edges, parent, vertex)
+        if n_edges > size:
             break
-    eligible = n if test else n - 1
-    start = between(rng, 0, eligible - 1)
-    return n, m, start, (start + between(rng, 1, eligible - 1)) % eligible
+
+    n_eligible = n_vertices if test else n_vertices - 1  # Training leaves out the last vertex.
+    start = between(rng, 0, n_eligible - 1)
+    goal = (start + between(rng, 1, n_eligible - 1)) % n_eligible  # Any but the start.
+    return Shape(n_vertices, n_edges, start, goal)
+
+
+@inlined
+def _has_source(edges: np.ndarray, first: int, stop: int, source: int) -> bool:
+    """Whether one of `edges[first:stop]` leaves this vertex."""
+    found = False
+    for edge in range(first, stop):
+        if edges[edge, SOURCE] == source:
+            found = True
+    return found
 
 
 @compiled
-def star(rng: Generator, edges: np.ndarray, size: int, shortest: int, longest: int) -> Graph:
-    """Equal chains from the start, uniform over the (length, count) pairs that fit."""
-    length, count = size, size
-    while length * count >= size:
-        length, count = between(rng, shortest, longest), between(rng, 1, (size - 1) // shortest)
-    n = 1
-    for _ in range(count):
-        n = _chain(edges, n, length, FORWARD)
-    return n, n - 1, 0, length
+def star(rng: Generator, edges: np.ndarray, size: int, shortest: int, longest: int) -> Shape:
+    """Equal chains from the start, uniform over the (length, number) pairs that fit."""
+    while True:
+        length = between(rng, shortest, longest)
+        n_chains = between(rng, 1, (size - 1) // shortest)
+        if 1 + n_chains * length <= size:
+            break
+    n_vertices = 1
+    for _ in range(n_chains):
+        n_vertices = _add_chain(edges, n_vertices, length, FORWARD)
+    goal = length  # The end of the first chain.
+    return Shape(n_vertices, n_vertices - 1, ROOT, goal)
 
 
 @compiled
-def comb(edges: np.ndarray, depth: int) -> Graph:
+def comb(edges: np.ndarray, depth: int) -> Shape:
     """Two chains from the start, and a new vertex pointing at each vertex of the goal's chain."""
-    n = _chain(edges, _chain(edges, 1, depth, FORWARD), depth, FORWARD)
-    for tooth in range(depth):
-        edges[n - 1 + tooth, 0], edges[n - 1 + tooth, 1] = n + tooth, tooth + 1
-    return n + depth, n + depth - 1, 0, depth
+    n_vertices = _add_chain(edges, 1, depth, FORWARD)
+    goal = n_vertices - 1
+    n_vertices = _add_chain(edges, n_vertices, depth, FORWARD)
+    n_edges = n_vertices - 1
+    for vertex in range(1, goal + 1):
+        tooth = n_vertices
+        n_edges = _add_edge(edges, n_edges, tooth, vertex)
+        n_vertices += 1
+    return Shape(n_vertices, n_edges, ROOT, goal)
