@@ -3,9 +3,24 @@
 import difflib
 from collections.abc import Iterable
 
+SHOWN_CHOICES = 20
+SEARCHED_CHOICES = 5_000
+"""How many choices are compared with a misspelt name. A whole vocabulary would be slow."""
+
 
 class InterpError(Exception):
-    """Base of every error that `interp` raises on purpose."""
+    """Base of every error that `interp` raises on purpose. Catch it to handle any refusal.
+
+    The message says what was expected, what arrived and what to do. The kinds of error are in
+    `interp.errors`.
+
+    >>> import interp
+    >>> try:
+    ...     interp.get_task("first-unique", seq_len=1)
+    ... except interp.InterpError as error:
+    ...     print(error)
+    seq_len must be a whole number of at least 2, got 1.
+    """
 
 
 class InputError(InterpError, ValueError):
@@ -39,12 +54,12 @@ def unknown(kind: str, given: object, known: Iterable[object]) -> LabelError:
     Unknown task 'serach'. Did you mean 'search'? Choose from: first-unique, search.
     """
     choices = [str(choice) for choice in known]
-    nearest = difflib.get_close_matches(str(given), choices[:5000], n=1)
+    nearest = difflib.get_close_matches(str(given), choices[:SEARCHED_CHOICES], n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    more = f" and {len(choices) - 20:,} more" if len(choices) > 20 else ""
-    return LabelError(
-        f"Unknown {kind} {given!r}.{hint} Choose from: {', '.join(choices[:20])}{more}."
-    )
+    listed = ", ".join(choices[:SHOWN_CHOICES])
+    if len(choices) > SHOWN_CHOICES:
+        listed += f" and {len(choices) - SHOWN_CHOICES:,} more"
+    return LabelError(f"Unknown {kind} {given!r}.{hint} Choose from: {listed}.")
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
@@ -54,5 +69,6 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 
 
 def require_between(name: str, value: float, least: float, most: float) -> None:
+    """Refuse a number outside a range that includes both its ends."""
     if not least <= value <= most:
         raise InputError(f"{name} must be from {least:g} to {most:g}, got {value!r}.")

@@ -14,7 +14,16 @@ PathLike = str | os.PathLike[str]
 def require_writable(
     path: PathLike, *suffixes: str, inputs: Iterable[PathLike | None] = ()
 ) -> Path:
-    """Test an output before the work, so that a slip costs neither the run nor an input."""
+    """Test an output before the work, so that a slip costs neither the run nor an input.
+
+    Args:
+        path: The file to be written. Its folder need not exist yet.
+        *suffixes: The endings that its name may have. Default: any.
+        inputs: Files that it must not replace.
+
+    Returns:
+        The path, with `~` expanded.
+    """
     target = Path(path).expanduser()
     if suffixes and target.suffix.lower() not in suffixes:
         raise InputError(
@@ -26,8 +35,8 @@ def require_writable(
                 raise InputError(f"The output {path} would replace the input {given}.")
         if target.is_dir():
             raise InputError(f"Cannot write {target}: it is a folder.")
-        nearest = next(folder for folder in target.absolute().parents if folder.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        nearest_folder = next(folder for folder in target.absolute().parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest_folder).close()
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}.") from error
     return target

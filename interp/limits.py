@@ -13,52 +13,62 @@ CHUNK_ELEMENTS = 2**20
 """Numbers in the largest tensor of one chunk of work: small enough to stay in the CPU's cache."""
 LOGIT_ELEMENTS = 2**24
 """Logits in one chunk. A large vocabulary fits no cache, so this only bounds the memory."""
+UNCHECKED_BYTES = 2**26
+"""A result up to this size is allowed without asking how much memory is free."""
 
-
-CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def free_memory(device: torch.device | None = None) -> int:
     """Bytes that this process can still take: on a GPU, or else under every limit on its memory."""
     if device is not None and device.type == "cuda":
+        free, _total = torch.cuda.mem_get_info(device)
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + cached)
-    limits = [psutil.virtual_memory().available, *_free_in_containers()]
+        return int(free + cached)
+    rooms = [psutil.virtual_memory().available, *_free_in_containers()]
     if device is not None and device.type == "mps":  # It shares the machine's memory.
-        limits.append(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
-    if hasattr(psutil, "RLIMIT_AS"):
+        rooms.append(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    if hasattr(psutil, "RLIMIT_AS"):  # The limit that `ulimit -v` sets.
         process = psutil.Process()
-        if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            limits.append(cap - process.memory_info().vms)
-    return int(min(limits))
+        limit, _hard_limit = process.rlimit(psutil.RLIMIT_AS)
+        if limit != psutil.RLIM_INFINITY:
+            rooms.append(limit - process.memory_info().vms)
+    return int(min(rooms))
 
 
 def _free_in_containers() -> Iterator[int]:
-    """The room under each Linux control group that holds this process, of version 2 or 1."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
-        _, controllers, own = line.split(":", 2)
-        if not controllers:
-            root, names = CGROUP_ROOT, ("memory.max", "memory.current")
-        elif "memory" in controllers.split(","):
-            root, names = CGROUP_ROOT / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes")
-        else:
-            continue
-        for group in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents):
+    """The room under each Linux control group that holds this process."""
+    if not OWN_CGROUPS.exists():
+        return
+    for line in OWN_CGROUPS.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        own_group = Path(path.lstrip("/"))
+        for group in (own_group, *own_group.parents):
             with suppress(OSError, ValueError):  # The group is not visible here, or has no limit.
-                limit, used = (int((root / group / name).read_text()) for name in names)
-                stats = dict(
-                    map(str.split, (root / group / "memory.stat").read_text().splitlines())
-                )
-                yield (
-                    limit - used + int(stats.get("inactive_file", 0))
-                )  # That cache can be dropped.
+                if not controllers:  # Version 2.
+                    yield _free_in_group(CGROUP_ROOT / group, "memory.max", "memory.current")
+                elif "memory" in controllers.split(","):  # Version 1.
+                    folder = CGROUP_ROOT / "memory" / group
+                    yield _free_in_group(folder, "memory.limit_in_bytes", "memory.usage_in_bytes")
+
+
+def _free_in_group(folder: Path, limit_file: str, usage_file: str) -> int:
+    limit = int((folder / limit_file).read_text())
+    used = int((folder / usage_file).read_text())
+    statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    droppable_cache = int(statistics.get("inactive_file", 0))
+    return limit - used + droppable_cache
 
 
 def require_memory(
     what: str, n_bytes: float, remedy: str, device: torch.device | None = None
 ) -> None:
     """Refuse a result that would take more than half of the free memory where it is to be held."""
-    if n_bytes > 2**26 and n_bytes > (free := free_memory(device)) / 2:
+    if n_bytes <= UNCHECKED_BYTES:
+        return
+    free = free_memory(device)
+    if n_bytes > free / 2:
         raise TooLargeError(
             f"{what} would take {n_bytes / 1e9:,.3g} GB, more than half of the "
             f"{free / 1e9:.3g} GB that is free. {remedy}"

@@ -16,10 +16,21 @@ def get_task(name: Literal["search"], **settings: Any) -> SearchTask: ...
 @overload
 def get_task(name: str, **settings: Any) -> Task: ...
 def get_task(name: str, **settings: Any) -> Task:
-    """A built-in task by name.
+    """Get a built-in task, to sample inputs from or to train a model on.
 
     >>> get_task("first-unique", letters="abc", seq_len=6).vocab
     ['a', 'b', 'c', '?']
+    >>> get_task("search", vertices=13, lookahead=6).question().lookahead
+    6
+
+    Args:
+        name: "first-unique" or "search".
+        **settings: The task's own. "first-unique" takes `letters` and `seq_len`. "search" takes
+            `vertices`, `graphs`, `lookahead`, `max_lookahead`, `any_step`, `test` and `cycles`.
+            `help(get_task(name))` describes each.
+
+    Returns:
+        The task.
     """
     if name not in TASKS:
         raise unknown("task", name, TASKS)

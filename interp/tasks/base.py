@@ -37,29 +37,50 @@ class Answers(NamedTuple):
 
 
 class Task(ABC):
-    """A rule that gives the right answer for any input.
+    """A rule that gives the right answer for any input. Subclass it to study a task of your own.
 
-    A subclass sets `vocab` and `seq_len` and writes `label`. The rest has defaults for inputs
-    that are free strings over the vocabulary.
+    Set `vocab` and `seq_len`, and write `label`. That is enough to train a model on the task, to
+    explain the model, and to search for its failures.
 
     >>> class Largest(Task):
-    ...     vocab, seq_len = "0123", 5
-    ...     def label(self, toks):
+    ...     vocab = "0123"
+    ...     seq_len = 5
+    ...
+    ...     def label(self, toks):  # Ids, [batch, pos], to the right id at each position.
     ...         return toks.cummax(dim=1).values
     >>> Largest().dataset("1032").str_tok_labels
     [['1', '1', '3', '3']]
+
+    The defaults take any string over the vocabulary as an input, and score one answer at every
+    position. Override a member where your task differs:
+
+    - The answers are not input tokens: set `outputs`.
+    - Every input opens with the same tokens: set `prefix`.
+    - Only some positions are scored: write `counts`.
+    - A position can have several right answers: write `answers`.
+    - Inputs should not be uniformly random: write `draw`.
+    - Only some strings are valid: set `alphabet = ()` and write `draw`. Add `edit` so that
+      `find_adversarial` can do better than guess, `simplify` for `shrink`, and `check`.
+    - Text is not just the tokens in a row: write `encode` and `show`.
+    - Results should be grouped in another way: write `group_of` and `grouped_by` for
+      `evaluate`, and `mistake` and `identity` for failures.
+
+    Attributes:
+        vocab: The text of each input token, by id. A string gives one token for each character.
+        seq_len: Tokens in a sampled input, the prefix included.
+        outputs: The text of each answer, by id. Default: `vocab`.
+        prefix: Ids that open every input and occur nowhere else. Default: none.
+        alphabet: Ids that may follow the prefix, simplest first. Default: all the others.
+        no_answer: The id of the output that means "there is none", if the task has one.
+        name: What messages and reports call the task. Default: the name of its class.
+        grouped_by: What the groups of `group_of` are. Default: "position".
     """
 
     vocab: Sequence[str]
-    """The text of each input token, by id."""
     seq_len: int
-    """Tokens in a sampled input, the prefix included."""
     prefix: Sequence[int] = ()
-    """Ids that open every input and occur nowhere else."""
     no_answer: int | None = None
-    """The id of the output that means "there is none", if the task has one."""
     grouped_by: str = "position"
-    """What `group_of` gives."""
 
     @property
     def name(self) -> str:
@@ -82,10 +103,14 @@ class Task(ABC):
 
     @abstractmethod
     def label(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
-        """A right answer at every position that counts."""
+        """A right answer at every position that counts, as an id of `outputs`.
+
+        Tools also pass inputs shorter than `seq_len`. If this raises on those, they keep to
+        full-length ones.
+        """
 
     def counts(self, toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
-        """Which positions are scored."""
+        """Which positions are scored. Default: all."""
         return torch.ones_like(toks, dtype=torch.bool)
 
     @property
@@ -180,7 +205,7 @@ class Task(ABC):
             raise InputError(fault)
 
     def draw(self, size: int, generator: torch.Generator) -> Int[Tensor, "batch pos"]:
-        """Random inputs."""
+        """`size` random inputs. Draw only from `generator`, so that a seed repeats them."""
         if not self.alphabet:
             raise InputError(f"{self.name} has an empty alphabet, so it must write its own draw.")
         return self.uniform(size, self.seq_len - len(self.prefix), generator)
@@ -296,29 +321,44 @@ class Task(ABC):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Dataset:
-    """Inputs of a task with their labels. Indexing gives `(toks, labels)`."""
+    """Inputs of a task with their labels. Any tool takes one in place of its tokens.
+
+    `Task.sample` and `Task.dataset` make one. Indexing gives `(toks, labels)`.
+
+    >>> import interp
+    >>> data = interp.get_task("first-unique").dataset(["?aba", "?abb"])
+    >>> len(data), data[0]
+    (2, (tensor([10,  0,  1,  0]), tensor([10,  0,  0,  1])))
+
+    Attributes:
+        task: Gives the labels, when they are first asked for.
+        toks: The token ids, `[batch, pos]`.
+    """
 
     task: Task
     toks: Int[Tensor, "batch pos"]
 
     @cached_property
     def labels(self) -> Int[Tensor, "batch pos"]:
+        """A right answer at every position that counts, as an id of the task's `outputs`."""
         return self.task.label(self.toks)
 
     @property
     def vocab(self) -> list[str]:
+        """The text of each input token, by id."""
         return list(self.task.vocab)
 
     @cached_property
     def str_toks(self) -> list[list[str]]:
-        return np.array(self.vocab, dtype=object)[self.toks.cpu().numpy()].tolist()
+        """The text of each token of each input."""
+        return _as_text(self.toks, self.vocab)
 
     @cached_property
     def str_tok_labels(self) -> list[list[str]]:
         """The text of each label, empty at positions that do not count."""
-        words = np.array([*self.task.outputs, ""], dtype=object)
+        words = [*self.task.outputs, ""]
         labels = self.labels.where(self.task.scored(self.toks), UNSCORED)
-        return words[labels.cpu().numpy()].tolist()
+        return _as_text(labels, words)  # UNSCORED is -1, so it picks the last word.
 
     def __len__(self) -> int:
         return len(self.toks)
@@ -328,3 +368,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"{len(self):,} inputs of {self.task.name}, such as {self.task.show(self.toks[0])}"
+
+
+def _as_text(ids: Int[Tensor, "batch pos"], words: Sequence[str]) -> list[list[str]]:
+    return np.array(words, dtype=object)[ids.cpu().numpy()].tolist()
