@@ -45,6 +45,8 @@ def test_edge_lists_as_people_save_them(tmp_path, text):
         "pad ×7 E 1 2E 2 3E 1 4 Q 1 3 P1",
         "e 1 2\ne 2 3\n\ne 1 4\nq 1 3",
         "A question\nE 1 2 E 2 3 E 1 4 Q 1 3 P 1",
+        "```\nE 1 2 E 2 3 E 1 4 Q 1 3 P 1\n```\n",
+        "E 1 2 E 2 3  # and not E 3 4\nE 1 4\nQ 1 3 # far",
     ],
 )
 def test_token_text(text):
@@ -58,6 +60,16 @@ def test_token_text(text):
 )
 def test_numbered_vertices(text):
     assert parse_graph(text, "1", 3).edges == ((1, 2), (2, 3), (1, 4))
+
+
+def test_numbers_as_a_spreadsheet_formats_them():
+    assert parse_graph("from,to\n1E+00,2\n2E+00,1.3E+03", 1, 1300).edges == ((1, 2), (2, 1300))
+    assert parse_graph("from to\n1.000 2.000\n2.000 3.000", 1, 3).edges == ((1, 2), (2, 3))
+    assert parse_graph("1\t1,300\n1,300\t7\n7\t8", "1", "8").answers == ("1,300",)
+
+
+def test_a_dash_among_other_signs_is_a_name():
+    assert parse_graph("1,-\n-,+\n+,2", "1", "2").answers == ("-",)
 
 
 def test_names_that_look_like_markers_or_headers():
@@ -80,6 +92,10 @@ def test_names_that_look_like_markers_or_headers():
         ("a,b\nｂ,c", "a", "c", "Line 2: 'ｂ' and 'b'"),
         ('from,to,km\na,"b\nb",2\na,c,1', "a", "c", "Line 2: its quotes"),
         ("1,2\n2,#N/A\n2,3", "1", "3", "Line 2: '#N/A' is a missing value"),
+        ("from,to\n-,-\n1,2", "1", "2", "Line 2: '-' is a missing value"),
+        ('1,2\n2,"1,300"\n1300,7', "1", "7", "Line 2: '1,300' and '1300' may or may not"),
+        ("2;1\n2;3\n1.000;7", "2", "7", "Line 3: '1.000' and '1' may or may not"),
+        ("E 1 2 E 2 3\nQ 1 3 P 1 #2", None, None, "Line 2: cannot read '#2'"),
         ("a,b\nc,b", "a", "c", "cannot be reached"),
         ("a,b", "a", "z", "Unknown goal vertex 'z'"),
         ("a,b", None, None, "Give a start and a goal"),

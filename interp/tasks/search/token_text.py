@@ -17,6 +17,8 @@ _OPENING_LINE = re.compile(r"(?i)\s*(?:pad\b|E\s+\d+\s+\d+|E\d+\s+\d+\s*[EQ]\s*\
 """`E1 2` alone does not open token text, since it may be an edge from a vertex named E1."""
 _EDGE = re.compile(r"(?i)E\s*\d+\s+\d")
 _PART_OF_AN_EDGE = re.compile(r"(?i)\bE\s*\d")
+_COMMENT_OR_FENCE = re.compile(r"^\s*(#.*|```\s*$)|#(?!\d).*")
+"""`#2` within a line is not a comment, since it may be meant as a vertex."""
 
 
 class TokenText(NamedTuple):
@@ -62,7 +64,7 @@ def _unreadable(group: re.Match[str]) -> InputError:
 def find_token_text(lines: Sequence[str]) -> str | None:
     """A file's token text, or None if it holds something else.
 
-    A title and comments become empty lines, so that errors give the file's own line numbers.
+    A title, comments and a Markdown fence are emptied, so that errors give the file's line numbers.
     """
     first = next((index for index, line in enumerate(lines) if _OPENING_LINE.match(line)), None)
     if first is None:
@@ -70,7 +72,7 @@ def find_token_text(lines: Sequence[str]) -> str | None:
     title = lines[:first]
     if any(map(_PART_OF_AN_EDGE.search, title)):
         return None
-    body = ["" if line.lstrip().startswith("#") else line for line in lines[first:]]
+    body = [_COMMENT_OR_FENCE.sub("", line) for line in lines[first:]]
     if not any(map(_EDGE.search, body)):  # Then `pad` is a vertex of an edge list.
         return None
     return "\n" * len(title) + "\n".join(body)

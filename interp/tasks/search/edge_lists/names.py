@@ -7,10 +7,13 @@ from decimal import Decimal
 
 from interp.errors import InputError
 
-_WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+|\.[0-9]+[eE]\+[01][0-9])?")
-"""Such as 25, 25.0 or 2.50e+01."""
+_WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+|(\.[0-9]+)?[eE]\+[01][0-9])?")
+"""Such as 25, 25.0, 2.50e+01 or 2E+01."""
+_IN_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([,. ][0-9]{3})+")
+"""Such as 1,300, which other countries write as 1.300 or 1 300."""
 _MISSING_VALUE = re.compile(r"(?i)nan|n/?a|null|-?inf(inity)?|#[a-z/0]+[!?]?")
 """Such as NaN, NULL or #DIV/0!."""
+_DASHES = "-–—"
 
 
 def spelling(name: Hashable) -> str:
@@ -46,16 +49,39 @@ def vertex_names(first_lines: Mapping[str, int]) -> dict[str, Hashable]:
     `first_lines` has the line on which each field first appears, in the order of the file.
     """
     _require_one_spelling(first_lines)
+    _refuse_doubtful_thousands(first_lines)
     words = [field for field in first_lines if not is_number(field)]
     if not words:
         return {field: number_in(field) for field in first_lines}
     has_numbers = len(words) < len(first_lines)
+    if has_numbers:
+        _refuse_missing_values(words, first_lines)
+    return {field: field for field in first_lines}
+
+
+def _refuse_missing_values(words: list[str], first_lines: Mapping[str, int]) -> None:
     for word in words:
-        if has_numbers and _MISSING_VALUE.fullmatch(word):
+        # Beside other words, such as + and *, a dash may be a name.
+        is_placeholder = len(words) == 1 and not word.strip(_DASHES)
+        if is_placeholder or _MISSING_VALUE.fullmatch(word):
             raise InputError(
                 f"Line {first_lines[word]}: {word!r} is a missing value among numbered vertices."
             )
-    return {field: field for field in first_lines}
+
+
+def _refuse_doubtful_thousands(first_lines: Mapping[str, int]) -> None:
+    """Beside 1300, the field 1,300 would split a vertex. Beside 1, 1.000 could merge two."""
+    for field, line in first_lines.items():
+        if not _IN_THOUSANDS.fullmatch(field):
+            continue
+        as_thousands = re.sub(r"\D", "", field)
+        as_decimal = str(number_in(field)) if is_number(field) else None
+        for other in (as_thousands, as_decimal):
+            if other in first_lines:
+                raise InputError(
+                    f"Line {line}: {field!r} and {other!r} may or may not be one vertex. Write "
+                    "numbers with no separator between their thousands, and no decimals."
+                )
 
 
 def _require_one_spelling(first_lines: Mapping[str, int]) -> None:
