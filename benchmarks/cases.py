@@ -9,7 +9,7 @@ import torch
 import interp
 from benchmarks import baselines as usual
 from benchmarks.harness import Case
-from interp.training.recipe import TransformerRecipe
+from interp.training.transformer_recipe import TransformerRecipe
 from tests.architectures.configs import configured
 from tests.helpers import IOI, load_bridge, load_gpt2
 

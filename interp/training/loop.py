@@ -4,33 +4,33 @@ import json
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 from tqdm.auto import tqdm
 
-from interp.errors import CheckpointError, InputError, TrainingError, require_count, unknown
+from interp.errors import TrainingError, require_count, unknown
 from interp.files import PathLike
-from interp.legacy.records import Record
-from interp.legacy.running import flushing_denormals
-from interp.models.checkpoints import describe, read_tensors, write_tensors
+from interp.models.family import Model, Weights
 from interp.models.loading import choose_device
-from interp.models.transformer.versions import Model
+from interp.models.precision import flushing_denormals
+from interp.models.records import update_record
 from interp.tasks.base import Task
 from interp.training.optimizer import Optimizer
-from interp.training.recipe import Recipe, TransformerRecipe
-from interp.training.recipes import RECIPES
-from interp.training.run_folders import digest_of_code, holding, remove_snapshots_after
-from interp.training.settings import checked_setting
+from interp.training.recipe import Recipe
+from interp.training.recipes import recipe_for
+from interp.training.run_folders import Counters, RunFolder, digest_of_code, snapshot_steps
+from interp.training.settings import with_changes
 
 SECONDS_BETWEEN_SAVES = 10
-_INITIAL, _BATCH, _VALIDATION = range(3)
 
-Hooks = Sequence[tuple[str, Callable[..., Any]]]
+NamedHooks = Sequence[tuple[str, Callable[..., Any]]]
 
 
 def train(
@@ -39,169 +39,202 @@ def train(
     *,
     device: str | torch.device | None = None,
     run_dir: PathLike | None = None,
-    hooks: Hooks = (),
+    hooks: NamedHooks = (),
     progress: bool = True,
     **changes: Any,
 ) -> Model:
-    """Train a shipped recipe by name, a small Transformer on your task, or your own recipe.
+    """Train a shipped model again, or a small new one on a task of your own.
 
     >>> train("first-unique", steps=5, progress=False).cfg.d_model
     42
 
-    `changes` replace fields of the recipe. `hooks` are TransformerLens `(name, function)` pairs,
-    which act in training and stay on the model. With `run_dir`, snapshots go there and the same
-    call resumes an interrupted run.
+    Args:
+        recipe: The name of a shipped model, a task for the default recipe, or a `Recipe`.
+        seed: On one machine, the same seed gives the same weights.
+        device: Where to train. Default: CUDA if there is one, and otherwise the CPU.
+        run_dir: A folder for snapshots. The same call then resumes an interrupted run.
+        hooks: TransformerLens `(name, function)` pairs, which act in training and stay on the
+            model.
+        progress: Whether to show a progress bar.
+        **changes: New values for fields of the recipe, such as `steps=500` or `n_layers=1`.
+
+    Returns:
+        The trained model, in evaluation mode. `record_of` gives its task and how it was trained.
     """
     require_count("seed", seed, least=0)
-    chosen = _resolve(recipe, changes)
+    chosen = with_changes(recipe_for(recipe), changes)
+    name = recipe if isinstance(recipe, str) else type(chosen).__name__
+    identity = _identity(name, chosen, hooks, seed)
+    run = _Run(chosen, identity, choose_device(device), hooks, shows_progress=progress)
+    if run_dir is not None:
+        code = digest_of_code(chosen, [hook for _, hook in hooks])
+        run.folder = RunFolder(Path(run_dir).expanduser(), identity, code)
+    lock = run.folder.held() if run.folder else nullcontext()
+    with lock, flushing_denormals(), torch.enable_grad():
+        return run.complete().eval()
+
+
+def _identity(name: str, recipe: Recipe, hooks: NamedHooks, seed: int) -> dict[str, Any]:
+    """What tells one run from another, in the form that it has when read back from a file."""
     identity = {
-        "recipe": recipe if isinstance(recipe, str) else type(chosen).__name__,
-        "settings": chosen.settings(),
-        "hooks": [name for name, _ in hooks],
+        "recipe": name,
+        "settings": recipe.settings(),
+        "hooks": [hook_name for hook_name, _ in hooks],
         "seed": seed,
     }
-    folder = None if run_dir is None else Path(run_dir).expanduser()
-    run = _Run(chosen, json.loads(json.dumps(identity)), choose_device(device), folder, hooks)
-    with holding(folder), flushing_denormals(), torch.enable_grad():
-        saved = run.read_progress()
-        while run.attempt < chosen.attempts:
-            if (model := run.make_attempt(saved, progress)) is not None:
-                return model.eval()
-            run.attempt, run.step, saved = run.attempt + 1, 0, None
-    raise TrainingError(
-        f"All {chosen.attempts} attempts failed; in the last, {run.fault}. "
-        "Try another seed, a lower rate or more steps."
-    )
+    return json.loads(json.dumps(identity))
 
 
-def _resolve(recipe: str | Task | Recipe, changes: dict[str, Any]) -> Recipe:
-    if isinstance(recipe, Task):
-        recipe = TransformerRecipe(task=recipe)
-    elif not isinstance(recipe, Recipe):
-        if recipe not in RECIPES:
-            raise unknown("recipe", recipe, RECIPES)
-        recipe = RECIPES[recipe]
-    for name in changes:
-        if name not in (known := [field.name for field in fields(recipe)]):
-            raise unknown("recipe setting", name, known)
-    if changes.keys() - {"attempts"}:  # The checks were set for the recipe as it stands.
-        changes = {"checks": ()} | changes
-    return replace(
-        recipe, **{name: checked_setting(recipe, name, x) for name, x in changes.items()}
-    )
+class _Purpose(IntEnum):
+    """What random numbers are drawn for. Each purpose has a stream of its own."""
+
+    INITIAL_WEIGHTS = 0
+    BATCH = 1
+    VALIDATION = 2
 
 
-def snapshot_steps(steps: int) -> set[int]:
-    """Spaced by ratio, since most happens early."""
-    return {0, *(round(steps * 0.6**i) for i in range(12))}
+class _AttemptFailed(Exception):
+    """An attempt has stalled or diverged. The message says how."""
+
+
+class _Learner(NamedTuple):
+    """All that one attempt trains."""
+
+    model: Model
+    helpers: nn.ParameterDict
+    optimizer: Optimizer
 
 
 @dataclass
 class _Run:
+    """One call of `train`: attempts, each from new initial weights, until one passes its checks."""
+
     recipe: Recipe
     identity: dict[str, Any]
     device: torch.device
-    folder: Path | None
-    hooks: Hooks
-    attempt: int = 0
-    step: int = 0
-    examples: int = 0
-    seconds: float = 0.0
-    fault: str = "a check failed"
+    hooks: NamedHooks
+    shows_progress: bool
+    folder: RunFolder | None = None
+    counters: Counters = field(default_factory=Counters)
 
-    def generator(self, purpose: int) -> torch.Generator:
-        """Randomness depends on the step alone, so a resumed run repeats an unbroken one."""
-        key = [self.identity["seed"], self.attempt, self.step * (purpose != _INITIAL), purpose]
-        return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+    def complete(self) -> Model:
+        """The trained model, going on from the folder's progress if it holds any."""
+        saved: Weights = {}
+        if self.folder:
+            self.counters, saved = self.folder.read_progress()
+        while True:
+            try:
+                return self.make_attempt(saved)
+            except _AttemptFailed as fault:
+                if self.counters.attempt + 1 >= self.recipe.attempts:
+                    raise TrainingError(
+                        f"All {self.recipe.attempts} attempts failed; in the last, {fault}. "
+                        "Try another seed, a lower rate or more steps."
+                    ) from None
+            self.counters.attempt += 1
+            self.counters.step = 0
+            saved = {}
 
-    @cached_property
-    def code(self) -> str | None:
-        return digest_of_code(self.recipe, [hook for _, hook in self.hooks])
+    def make_attempt(self, saved: Weights) -> Model:
+        """Train one model to the last step, or raise `_AttemptFailed`."""
+        learner = self.new_learner()
+        if saved:
+            learner.optimizer.restore(saved)
+        self.save_progress(learner)
+        if self.folder:
+            self.folder.remove_snapshots_after(self.counters.step)
+        with self.progress_bar() as bar:
+            try:
+                self.take_remaining_steps(learner, bar)
+            except _AttemptFailed as fault:
+                bar.set_postfix_str(str(fault))
+                raise
+        self.save_progress(learner)
+        return learner.model
 
-    def counters(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("attempt", "step", "examples", "seconds")}
-
-    def read_progress(self) -> dict[str, torch.Tensor] | None:
-        if self.folder is None:
-            return None
-        if not (path := self.folder / "progress.safetensors").exists():
-            if any(self.folder.glob("step-*.safetensors")):
-                raise InputError(f"{self.folder} holds another run's snapshots. Use a new folder.")
-            return None
-        try:
-            header, tensors = read_tensors(path)
-        except CheckpointError as error:
-            raise CheckpointError(f"Cannot resume from {path}: {error}.") from error
-        if header.get("identity") != self.identity:
-            raise InputError(
-                f"{self.folder} holds a run with another recipe or seed. Use a new folder."
-            )
-        if header.get("code") != self.code:
-            raise InputError(
-                f"{self.folder} holds a run from before the task or a hook was changed. Use a new "
-                "folder, or delete this one."
-            )
-        vars(self).update({name: header[name] for name in self.counters()})
-        return tensors
-
-    def save_progress(self, optimizer: Optimizer) -> None:
-        if self.folder is not None:
-            header = {"identity": self.identity, "code": self.code, **self.counters()}
-            write_tensors(self.folder / "progress.safetensors", header, optimizer.tensors())
-
-    def make_attempt(self, saved: dict[str, torch.Tensor] | None, progress: bool) -> Model | None:
-        """The trained model, or None if it fails a check."""
-        recipe, initial = self.recipe, self.generator(_INITIAL)
-        model, helpers = recipe.build(initial), recipe.helpers(initial).to(self.device)
+    def new_learner(self) -> _Learner:
+        generator = self.generator(_Purpose.INITIAL_WEIGHTS, step=0)
+        model = self.recipe.build(generator)
+        helpers = self.recipe.helpers(generator).to(self.device)
         if self.device.type != "cpu":
             model = model.to(self.device)
-        for name, hook in self.hooks:
-            if name not in model.hook_dict:
-                raise unknown("hook", name, model.hook_dict)
-            model.add_perma_hook(name, hook)
-        weights = [*model.named_parameters(), *helpers.items()]
-        optimizer = Optimizer({k: w for k, w in weights if w.requires_grad}, recipe.weight_decay)
-        if saved:
-            optimizer.restore(saved)
-        self.save_progress(optimizer)
-        if self.folder is not None:
-            remove_snapshots_after(self.folder, self.step)
-        title = self.identity["recipe"] + f" (attempt {self.attempt + 1})" * bool(self.attempt)
-        last_save = time.monotonic()
-        with tqdm(desc=title, total=recipe.steps, initial=self.step, disable=not progress) as bar:
-            while self.reach_step(model):
-                if self.step == recipe.steps:
-                    self.save_progress(optimizer)
-                    return model
-                started, loss = time.monotonic(), 0.0
-                for part in recipe.losses(model, helpers, self.step, self.generator(_BATCH)):
-                    part.backward()
-                    loss += part.item()
-                self.examples += recipe.batch_size
-                if not math.isfinite(loss):
-                    self.fault = f"the loss was {loss} at step {self.step}"
-                    break
-                optimizer.step(recipe.rate_at(self.step))
-                self.step, self.seconds = self.step + 1, self.seconds + time.monotonic() - started
-                if started - last_save > SECONDS_BETWEEN_SAVES:
-                    self.save_progress(optimizer)
-                    last_save = started
-                bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-                bar.update()
-            bar.set_postfix_str(self.fault)
-        return None
+        _attach_hooks(model, self.hooks)
+        weights = [*model.parameters(), *helpers.values()]
+        hidden = self.recipe.hidden_matrices(model)
+        return _Learner(model, helpers, Optimizer(weights, hidden, self.recipe.weight_decay))
 
-    def reach_step(self, model: Model) -> bool:
-        """Record, snapshot and check the model as it stands. False means a stall."""
-        record = self.identity | self.counters()
-        least = dict(self.recipe.checks).get(self.step)
-        if least is not None or self.step == self.recipe.steps:
-            accuracy = self.recipe.validate(model, self.step, self.generator(_VALIDATION))
-            record["validation_accuracy"] = accuracy
-            if accuracy < (least or 0):
-                self.fault = f"accuracy at step {self.step} was {accuracy:.2%}, under {least:.2%}"
-                return False
-        model.interp_record = Record(self.recipe.task, record)
-        if self.folder is not None and self.step in snapshot_steps(self.recipe.steps):
-            write_tensors(self.folder / f"step-{self.step:06}.safetensors", *describe(model))
-        return True
+    def take_remaining_steps(self, learner: _Learner, bar: tqdm) -> None:
+        last_save = time.monotonic()
+        self.check_and_record(learner.model)
+        while self.counters.step < self.recipe.steps:
+            loss = self.take_step(learner)
+            if time.monotonic() - last_save > SECONDS_BETWEEN_SAVES:
+                self.save_progress(learner)
+                last_save = time.monotonic()
+            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            bar.update()
+            self.check_and_record(learner.model)
+
+    def take_step(self, learner: _Learner) -> float:
+        """Learn from one fresh batch, and give its loss."""
+        started = time.monotonic()
+        step = self.counters.step
+        generator = self.generator(_Purpose.BATCH, step)
+        loss = 0.0
+        for part in self.recipe.losses(learner.model, learner.helpers, step, generator):
+            part.backward()
+            loss += part.item()
+        self.counters.examples += self.recipe.batch_size
+        if not math.isfinite(loss):
+            raise _AttemptFailed(f"the loss was {loss} at step {step}")
+        learner.optimizer.step(self.recipe.rate_at(step))
+        self.counters.step += 1
+        self.counters.seconds += time.monotonic() - started
+        return loss
+
+    def check_and_record(self, model: Model) -> None:
+        """Validate the model if that is due, update its record, and take any snapshot."""
+        step = self.counters.step
+        training = self.identity | asdict(self.counters)
+        checks = dict(self.recipe.checks)
+        if step in checks or step == self.recipe.steps:
+            accuracy = self.recipe.validate(model, step, self.generator(_Purpose.VALIDATION, step))
+            least = checks.get(step, 0)
+            if accuracy < least:
+                raise _AttemptFailed(
+                    f"accuracy at step {step} was {accuracy:.2%}, under {least:.2%}"
+                )
+            training["validation_accuracy"] = accuracy
+        update_record(model, task=self.recipe.task, training=training, assumed={})
+        if self.folder and step in snapshot_steps(self.recipe.steps):
+            self.folder.save_snapshot(model, step)
+
+    def generator(self, purpose: _Purpose, step: int) -> torch.Generator:
+        """Each step is seeded afresh, so that a resumed run repeats an unbroken one."""
+        key = [self.identity["seed"], self.counters.attempt, step, purpose.value]
+        (seed,) = np.random.SeedSequence(key).generate_state(1)
+        return torch.Generator().manual_seed(int(seed))
+
+    def save_progress(self, learner: _Learner) -> None:
+        if self.folder:
+            self.folder.save_progress(self.counters, learner.optimizer.tensors())
+
+    def progress_bar(self) -> tqdm:
+        title = self.identity["recipe"]
+        if self.counters.attempt > 0:
+            title += f" (attempt {self.counters.attempt + 1})"
+        return tqdm(
+            desc=title,
+            total=self.recipe.steps,
+            initial=self.counters.step,
+            disable=not self.shows_progress,
+        )
+
+
+def _attach_hooks(model: Model, hooks: NamedHooks) -> None:
+    """Make the user's hooks a lasting part of the model."""
+    hooked: Any = model  # TransformerLens's hooked models share no base class.
+    for name, hook in hooks:
+        if name not in hooked.hook_dict:
+            raise unknown("hook", name, hooked.hook_dict)
+        hooked.add_perma_hook(name, hook)

@@ -1,68 +1,93 @@
 """Muon on the hidden matrices and AdamW on the rest, as one optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
+from einops import rearrange
+from jaxtyping import Float
 from torch import Tensor, nn
 
-_OUTER = ("embed", "tok", "pos", "head.", "probe")
-"""Parts of the names of embeddings and read-outs, under either TransformerLens version."""
-
-
-def _is_hidden_matrix(name: str, weight: Tensor) -> bool:
-    is_bias = name.rsplit(".", 1)[-1].startswith("b_") or name == "start.c"
-    return weight.ndim >= 2 and not is_bias and not any(part in name for part in _OUTER)
-
-
-def _width_first(weight: Tensor) -> Tensor:
-    """A view with the model's width first, so that a stack of heads flattens to one matrix."""
-    return weight.movedim(max(range(weight.ndim), key=lambda axis: weight.shape[axis]), 0)
+MAX_GRADIENT_NORM = 1.0
+ADAM_BETAS = (0.9, 0.98)
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], weight_decay: float) -> None:
-        self.parameters = list(parameters.values())
-        self.hidden = [w for name, w in parameters.items() if _is_hidden_matrix(name, w)]
-        rest = [w for name, w in parameters.items() if not _is_hidden_matrix(name, w)]
-        # Muon takes matrices only, so it steps flat copies, which are then written back.
-        self.flat = [_width_first(weight.detach()).flatten(1).clone() for weight in self.hidden]
-        muon = [{"params": self.flat}]  # As a group, it may be empty: a model may have no layers.
-        self.parts = [
-            torch.optim.Muon(muon, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=0, foreach=True),
-        ]
+    """Updates all of a run's weights at one rate.
+
+    Args:
+        weights: In a fixed order, by which a resumed run knows them. Frozen ones are left out.
+        hidden: Those of them that Muon updates.
+        weight_decay: For the hidden ones.
+    """
+
+    def __init__(
+        self, weights: Sequence[nn.Parameter], hidden: Collection[nn.Parameter], weight_decay: float
+    ) -> None:
+        for_muon = set(hidden)
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        self.hidden = [weight for weight in self.weights if weight in for_muon]
+        rest = [weight for weight in self.weights if weight not in for_muon]
+        # Muon takes two axes only, so it steps flat copies, which are then written back.
+        self.flat_copies = [_as_matrix(weight.detach()).clone() for weight in self.hidden]
+        muon = torch.optim.Muon(
+            [{"params": self.flat_copies}],  # A group may be empty, as in a model with no layers.
+            weight_decay=weight_decay,
+            adjust_lr_fn="match_rms_adamw",
+        )
+        adam = torch.optim.AdamW(rest, betas=ADAM_BETAS, weight_decay=0, foreach=True)
+        self.parts = [muon, adam]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
-        for weight, flat in zip(self.hidden, self.flat, strict=True):
-            flat.grad = None if weight.grad is None else _width_first(weight.grad).flatten(1)
+        """Move the weights by their gradients, and clear those."""
+        nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=True)
+        for weight, flat in zip(self.hidden, self.flat_copies, strict=True):
+            flat.grad = None if weight.grad is None else _as_matrix(weight.grad)
         for part in self.parts:
             part.param_groups[0]["lr"] = rate
             part.step()
-        for weight, flat in zip(self.hidden, self.flat, strict=True):
-            _width_first(weight).copy_(flat.view_as(_width_first(weight)))
-        for weight in self.parameters:
+        for weight, flat in zip(self.hidden, self.flat_copies, strict=True):
+            view = _width_first(weight)
+            view.copy_(flat.view_as(view))
+        for weight in self.weights:
             weight.grad = None
 
     def tensors(self) -> dict[str, Tensor]:
-        """The weights and the optimizer's state: all that a resumed run needs."""
-        tensors: dict[str, Tensor] = {f"weight.{i}.": w for i, w in enumerate(self.parameters)}
-        for number, part in enumerate(self.parts):
+        """The weights and the optimizer's state: all that a resumed run needs.
+
+        A name is `owner.index.key`, where the owner is "weight" or the number of a part.
+        """
+        tensors: dict[str, Tensor] = {}
+        for index, weight in enumerate(self.weights):
+            tensors[f"weight.{index}."] = weight
+        for owner, part in enumerate(self.parts):
             for index, state in part.state_dict()["state"].items():
-                tensors |= {f"{number}.{index}.{key}": value for key, value in state.items()}
+                tensors |= {f"{owner}.{index}.{key}": value for key, value in state.items()}
         return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        states = [part.state_dict() for part in self.parts]
+        """Go back to the moment at which `tensors` gave these."""
+        state_dicts = [part.state_dict() for part in self.parts]
         for name, tensor in tensors.items():
             owner, index, key = name.split(".")
             if owner == "weight":
-                self.parameters[int(index)].copy_(tensor)
+                self.weights[int(index)].copy_(tensor)
             else:
-                states[int(owner)]["state"].setdefault(int(index), {})[key] = tensor.clone()
-        for part, state in zip(self.parts, states, strict=True):
-            part.load_state_dict(state)
-        for weight, flat in zip(self.hidden, self.flat, strict=True):
-            flat.copy_(_width_first(weight).flatten(1))
+                states_by_weight = state_dicts[int(owner)]["state"]
+                states_by_weight.setdefault(int(index), {})[key] = tensor.clone()
+        for part, state_dict in zip(self.parts, state_dicts, strict=True):
+            part.load_state_dict(state_dict)
+        for weight, flat in zip(self.hidden, self.flat_copies, strict=True):
+            flat.copy_(_as_matrix(weight))
+
+
+def _width_first(weight: Tensor) -> Tensor:
+    """A view that has the longest axis first. That is taken to be the model's width."""
+    longest_axis = weight.shape.index(max(weight.shape))
+    return weight.movedim(longest_axis, 0)
+
+
+def _as_matrix(weight: Tensor) -> Float[Tensor, "width rest"]:
+    """A stack of matrices, such as one for each head, set side by side."""
+    return rearrange(_width_first(weight), "width ... -> width (...)")

@@ -1,15 +1,18 @@
-"""The recipe of every shipped checkpoint."""
+"""The recipe of every shipped checkpoint, and the default one for a user's task."""
 
 from dataclasses import replace
 
+from interp.errors import unknown
 from interp.models.pair.model import PairConfig
 from interp.models.transformer.masks import Mask
+from interp.tasks.base import Task
 from interp.tasks.first_unique import FirstUnique
 from interp.tasks.search.layout import PAD
 from interp.tasks.search.task import SearchTask
 from interp.training.pair_recipe import PairRecipe
-from interp.training.recipe import Recipe, TransformerRecipe
+from interp.training.recipe import Recipe
 from interp.training.search_transformer_recipe import SearchTransformerRecipe
+from interp.training.transformer_recipe import TransformerRecipe
 
 _FIRST_UNIQUE = TransformerRecipe(task=FirstUnique(), checks=((3000, 0.999),))
 
@@ -74,3 +77,14 @@ RECIPES: dict[str, Recipe] = {
         checks=((2000, 0.7), (4000, 0.99)),
     ),
 }
+
+
+def recipe_for(choice: str | Task | Recipe) -> Recipe:
+    """A shipped recipe by its name, a small Transformer for a task, or a recipe as it is."""
+    if isinstance(choice, Recipe):
+        return choice
+    if isinstance(choice, Task):
+        return TransformerRecipe(task=choice)
+    if choice not in RECIPES:
+        raise unknown("recipe", choice, RECIPES)
+    return RECIPES[choice]

@@ -9,9 +9,10 @@ import torch
 
 import interp
 from interp.errors import CheckpointError, InputError, TrainingError
-from interp.training.recipe import TransformerRecipe
+from interp.models.transformer.versions import HAS_HOOKED_TRANSFORMER
 from interp.training.recipes import RECIPES
 from interp.training.search_transformer_recipe import SearchTransformerRecipe
+from interp.training.transformer_recipe import TransformerRecipe
 from tests.helpers import RunningMax
 
 QUIET = {"progress": False, "device": "cpu"}
@@ -41,6 +42,20 @@ def test_the_authors_shape_keeps_its_embeddings():
     model = interp.train(recipe, **QUIET)
     assert (model.cfg.n_heads, model.cfg.d_model) == (1, 46)
     assert model.embed.W_E.equal(torch.eye(46)[:10])
+
+
+@pytest.mark.parametrize("name", ["first-unique", "search-transformer", "propagator"])
+def test_embeddings_read_outs_and_biases_are_not_hidden_matrices(name):
+    recipe = RECIPES[name]
+    model = recipe.build(torch.Generator())
+    hidden = set(recipe.hidden_matrices(model))
+    outer = [weight for weight in model.parameters() if weight.ndim > 1 and weight not in hidden]
+    if name == "propagator":
+        assert set(outer) == {model.start.tok, model.start.c}
+    else:  # Only a HookedTransformer has biases with an axis for the heads.
+        biases = 3 * recipe.n_layers if HAS_HOOKED_TRANSFORMER else 0
+        assert len(outer) == 3 + biases
+    assert hidden and all(weight.ndim > 1 for weight in hidden)
 
 
 def test_hooks_act_in_training():
