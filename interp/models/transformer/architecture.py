@@ -15,12 +15,17 @@ CHOICES: dict[str, tuple[Any, ...]] = {
         *("silu", "solu", "solu_ln", "xielu", None),
     ),
 }
-MAX_LAYERS, MAX_CONTEXT = 256, 16_384
+MAX_LAYERS = 256
+MAX_CONTEXT = 16_384
 OFF = -1.0
 """How TransformerLens says that a scale or a cap is not set."""
 
 Number = int | float
 Shapes = dict[str, tuple[int, ...]]
+Fields = dict[str, Any]
+"""Some of a config's fields, by name."""
+Windows = Sequence[int | None]
+"""For each layer, how many positions a query sees; or None where it sees them all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +85,16 @@ class Architecture:
         if self.attn_scale != OFF and not self.attn_scale > 0:
             raise InputError(f"attn_scale must be above 0, got {self.attn_scale}.")
         if self.use_local_attn:
-            require_count("window_size", self.window_size)
-            kinds = list(self.attn_types or ())[: self.n_layers]
-            if len(kinds) < self.n_layers or not {*kinds} <= {"global", "local"}:
-                raise InputError(
-                    f"attn_types must be 'global' or 'local' for each of {self.n_layers} layers, "
-                    f"got {self.attn_types!r}."
-                )
+            self._check_windows()
+
+    def _check_windows(self) -> None:
+        require_count("window_size", self.window_size)
+        kinds = list(self.attn_types or ())[: self.n_layers]
+        if len(kinds) < self.n_layers or not set(kinds) <= {"global", "local"}:
+            raise InputError(
+                f"attn_types must be 'global' or 'local' for each of {self.n_layers} layers, "
+                f"got {self.attn_types!r}."
+            )
 
     def _check_sizes(self) -> None:
         for name in ("n_heads", "d_model", "d_head", "d_vocab", "d_vocab_out", "n_ctx"):
@@ -119,7 +127,9 @@ class Architecture:
         scale = self.d_head**0.5 if self.attn_scale == OFF else self.attn_scale
         if not self.use_attn_scale:
             scale = 1.0
-        return float(scale * (layer + 1) if self.scale_attn_by_inverse_layer_idx else scale)
+        if self.scale_attn_by_inverse_layer_idx:
+            scale *= layer + 1
+        return float(scale)
 
     def window(self, layer: int) -> int | None:
         """How many positions a layer's query sees, its own included; or None for all of them."""
@@ -127,7 +137,7 @@ class Architecture:
             return self.window_size if self.attn_types[layer] == "local" else None
         return None
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Fields:
         """The fields that are not at their defaults."""
         values = asdict(self)
         for each in fields(self):
@@ -148,9 +158,8 @@ class Architecture:
         block = _norm_shapes("ln1", norm, width) | self._attention_shapes() | self._mlp_shapes()
         for layer in range(self.n_layers):
             shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
-        shapes |= _norm_shapes(
-            "ln_final", "RMS" if self.final_rms and norm == "LN" else norm, width
-        )
+        final_norm = "RMS" if self.final_rms and norm == "LN" else norm
+        shapes |= _norm_shapes("ln_final", final_norm, width)
         shapes["unembed.W_U"] = (width, self.d_vocab_out)
         shapes["unembed.b_U"] = (self.d_vocab_out,)
         return shapes
@@ -179,5 +188,22 @@ class Architecture:
 
 
 def _norm_shapes(name: str, kind: str | None, width: int) -> Shapes:
-    parts = {"LN": ("w", "b"), "RMS": ("w",)}.get(kind or "", ())
-    return {f"{name}.{part}": (width,) for part in parts}
+    """LayerNorm has a gain and a bias, RMSNorm has a gain, and a folded norm has neither."""
+    if kind == "LN":
+        return {f"{name}.w": (width,), f"{name}.b": (width,)}
+    if kind == "RMS":
+        return {f"{name}.w": (width,)}
+    return {}
+
+
+def window_fields(windows: Windows) -> Fields:
+    """The fields that give these windows. A config has one size for all its local layers.
+
+    >>> window_fields([None, 4])
+    {'use_local_attn': True, 'window_size': 4, 'attn_types': ['global', 'local']}
+    """
+    sizes = [window for window in windows if window]
+    if not sizes:
+        return {"use_local_attn": False, "window_size": None, "attn_types": None}
+    kinds = ["global" if window is None else "local" for window in windows]
+    return {"use_local_attn": True, "window_size": sizes[0], "attn_types": kinds}

@@ -12,10 +12,10 @@ from torch import Tensor
 from interp.errors import CheckpointError, unknown
 from interp.models.transformer.architecture import OFF, Architecture, Shapes
 from interp.models.transformer.config_fields import RARE
+from interp.models.transformer.interface import Transformer
 from interp.models.transformer.modules import norm_of
 from interp.models.transformer.versions import (
     HAS_HOOKED_TRANSFORMER,
-    Model,
     is_bridge,
     needs_version_3,
 )
@@ -32,7 +32,7 @@ def plain_name(name: str) -> str:
     return re.sub(r"\._([Wb]_[KV])$", r".\1", name)
 
 
-def build_transformer(architecture: Architecture, weights: Mapping[str, Tensor]) -> Model:
+def build_transformer(architecture: Architecture, weights: Mapping[str, Tensor]) -> Transformer:
     """A model on the CPU, in the weights' dtype."""
     config = _config(architecture, weights["embed.W_E"].dtype)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -66,6 +66,7 @@ def weight_shapes(architecture: Architecture) -> Shapes:
 
 
 def _config(architecture: Architecture, dtype: torch.dtype) -> dict[str, Any]:
+    """The arguments of a `HookedTransformerConfig` for this architecture."""
     fields = asdict(architecture)
     fields |= fields.pop("rare")
     return fields | {
@@ -77,7 +78,7 @@ def _config(architecture: Architecture, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def _hooked_transformer(config: Mapping[str, Any]) -> Model:
+def _hooked_transformer(config: Mapping[str, Any]) -> Transformer:
     from transformer_lens import HookedTransformer, HookedTransformerConfig
 
     return HookedTransformer(HookedTransformerConfig(**config), move_to_device=False)
@@ -95,7 +96,7 @@ def can_fold(architecture: Architecture, dtype: torch.dtype) -> bool:
     )
 
 
-def fold_and_centre(model: Model) -> None:
+def fold_and_centre(model: Transformer) -> None:
     """Fold norms and value biases, and centre, as far as that keeps the probabilities."""
     final = norm_of(model, "ln_final")
     options = {

@@ -6,7 +6,7 @@ A field that is in none of them, and is set, makes every tool distrust its own c
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
@@ -35,9 +35,14 @@ class Feature(NamedTuple):
 
 
 class Rare(NamedTuple):
+    """A field that few models set: its value when it is not set, and what setting it adds."""
+
     default: Any
     feature: Feature | None = None
     """None for a field whose effect is read from the model, or that only tunes another field."""
+
+
+_EVERY_PIECE = tuple(Piece)
 
 
 def _in_scores(description: str) -> Feature:
@@ -63,7 +68,7 @@ ROTARY_SCALING = {
 }
 """These only change the tables of sines and cosines, which the tools take from the model."""
 
-_NOT_A_TEXT_DECODER = Feature("parts other than a Transformer on tokens", tuple(Piece))
+_NOT_A_TEXT_DECODER = Feature("parts other than a Transformer on tokens", _EVERY_PIECE)
 
 RARE: dict[str, Rare] = ROTARY_SCALING | {
     "use_qk_norm": Rare(False, _in_scores("a norm on its queries and keys")),
@@ -82,10 +87,10 @@ RARE: dict[str, Rare] = ROTARY_SCALING | {
     "experts_per_token": Rare(None),
     "norm_topk_prob": Rare(False),
     "original_architecture": Rare(None),
-    "load_in_4bit": Rare(False, Feature("quantised weights", tuple(Piece))),
-    "quantization_method": Rare(None, Feature("quantised weights", tuple(Piece))),
-    "per_layer_head_dim": Rare(None, Feature("heads of several sizes", tuple(Piece))),
-    "per_layer_num_key_value_heads": Rare(None, Feature("heads of several sizes", tuple(Piece))),
+    "load_in_4bit": Rare(False, Feature("quantised weights", _EVERY_PIECE)),
+    "quantization_method": Rare(None, Feature("quantised weights", _EVERY_PIECE)),
+    "per_layer_head_dim": Rare(None, Feature("heads of several sizes", _EVERY_PIECE)),
+    "per_layer_num_key_value_heads": Rare(None, Feature("heads of several sizes", _EVERY_PIECE)),
     "is_audio_model": Rare(False, _NOT_A_TEXT_DECODER),
     "is_audio_seq2seq": Rare(False, _NOT_A_TEXT_DECODER),
     "is_visual_model": Rare(False, _NOT_A_TEXT_DECODER),
@@ -95,8 +100,8 @@ RARE: dict[str, Rare] = ROTARY_SCALING | {
 
 BUILT_BY_NAME = {
     "OlmoeForCausalLM": _in_scores("a norm on its queries and keys"),
-    "Olmo2ForCausalLM": Feature("its norms after each sublayer", tuple(Piece)),
-    "Olmo3ForCausalLM": Feature("its norms after each sublayer", tuple(Piece)),
+    "Olmo2ForCausalLM": Feature("its norms after each sublayer", _EVERY_PIECE),
+    "Olmo3ForCausalLM": Feature("its norms after each sublayer", _EVERY_PIECE),
     "GptOssForCausalLM": Feature("a mixture of experts", (Piece.MLP,)),
 }
 """The only values of `original_architecture` that change what a HookedTransformer computes."""
@@ -141,17 +146,19 @@ CLASSIFIED = IMPLEMENTED | RARE.keys() | IRRELEVANT
 def declared_fields(config_class: type) -> dict[str, Any]:
     """Each field that a config class or one of its bases takes, with its default."""
     defaults: dict[str, Any] = {}
-    for base in reversed(config_class.__mro__[:-1]):
+    classes = [base for base in config_class.__mro__ if base is not object]
+    for base in reversed(classes):  # A subclass's default replaces its base's.
         for name, parameter in inspect.signature(base).parameters.items():
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 defaults[name] = parameter.default
     return defaults
 
 
-def fields_of(config: Any) -> dict[str, Any]:
+def fields_of(config: object) -> dict[str, Any]:
     """A config object's fields, without the unclassified ones that are at their defaults."""
+    config_class: type = config.__class__
     values = {}
-    for name, default in declared_fields(config.__class__).items():
+    for name, default in declared_fields(config_class).items():
         value = getattr(config, name, default)
         if name in CLASSIFIED or value != default:
             values[name] = value
@@ -169,19 +176,28 @@ def rare_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 def uncomputed_features(config: object) -> list[Feature]:
     """Everything that a config states and that only the model's own forward pass computes."""
     fields = fields_of(config)
-    features = [
-        Feature(f"{name}={value!r}, a setting that this release does not know", tuple(Piece))
-        for name, value in fields.items()
-        if name not in CLASSIFIED
-    ]
+    return [*_unknown_features(fields), *_rare_features(fields), *_architecture_features(fields)]
+
+
+def _unknown_features(fields: Mapping[str, Any]) -> Iterator[Feature]:
+    for name, value in fields.items():
+        if name not in CLASSIFIED:
+            description = f"{name}={value!r}, a setting that this release does not know"
+            yield Feature(description, _EVERY_PIECE)
+
+
+def _rare_features(fields: Mapping[str, Any]) -> Iterator[Feature]:
     for name, value in rare_fields(fields).items():
         feature = BUILT_BY_NAME[value] if name == "original_architecture" else RARE[name].feature
         if feature is not None:
-            features.append(feature)
+            yield feature
+
+
+def _architecture_features(fields: Mapping[str, Any]) -> Iterator[Feature]:
+    """Those that an `Architecture` records, and that the tools still leave to the model."""
     if (fields["output_logits_soft_cap"] or 0) > 0:
-        features.append(Feature("a soft cap on its logits", (Piece.UNEMBEDDING,)))
+        yield Feature("a soft cap on its logits", (Piece.UNEMBEDDING,))
     if (fields["attn_scores_soft_cap"] or 0) > 0:
-        features.append(_in_scores("a soft cap on its attention scores"))
+        yield _in_scores("a soft cap on its attention scores")
     if fields["positional_embedding_type"] not in ("standard", "rotary"):
-        features.append(_in_scores(f"{fields['positional_embedding_type']} positions"))
-    return features
+        yield _in_scores(f"{fields['positional_embedding_type']} positions")

@@ -9,6 +9,8 @@ from interp.models.precision import largest, tolerance
 
 ROUNDINGS = 4
 """How many times its measured rounding a copy may be off by. Both models round, each in its way."""
+LEAST_TOLERANCE = 1e-5
+"""Even in float64, since some models take a step in float32."""
 
 
 def probe_tokens(family: Family, length: int = 128, rows: int = 4) -> Int[Tensor, "batch pos"]:
@@ -27,13 +29,15 @@ def same_predictions(original: Family, copy: Family) -> bool:
     theirs = _log_probabilities(original)
     ours = _log_probabilities(copy)
     gaps = (ours - theirs).abs()
-    if gaps.max() <= max(tolerance(original.dtype), 1e-5) * largest(theirs):
+    allowed = max(tolerance(original.dtype), LEAST_TOLERANCE) * largest(theirs)
+    if gaps.max() <= allowed:
         return True
     if copy.dtype == torch.float64:
         return False
     rounding = (ours - _log_probabilities(copy.in_float64())).abs()
-    is_typical = gaps.mean() <= ROUNDINGS * rounding.mean()
-    return bool(is_typical and gaps.max() <= ROUNDINGS * rounding.max())
+    mean_is_rounding = gaps.mean() <= ROUNDINGS * rounding.mean()
+    worst_is_rounding = gaps.max() <= ROUNDINGS * rounding.max()
+    return bool(mean_is_rounding and worst_is_rounding)
 
 
 def _log_probabilities(family: Family) -> Float[Tensor, "batch pos out"]:

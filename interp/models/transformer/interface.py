@@ -31,6 +31,7 @@ class Config(Protocol):
     positional_embedding_type: str
     rotary_base: float
     window_size: int | None
+    scale_attn_by_inverse_layer_idx: bool
     ungroup_grouped_query_attention: bool
     default_prepend_bos: bool
 
@@ -61,6 +62,12 @@ if TYPE_CHECKING:
         """Only in a bridge."""
 
         def to_tokens(self, text: str, *, truncate: bool) -> Tensor: ...
+
+        def process_weights_(self, **options: bool) -> None:
+            """Only in a HookedTransformer."""
+
+        def enable_compatibility_mode(self, **options: bool) -> None:
+            """Only in a bridge."""
 
 else:
     Transformer = nn.Module

@@ -11,6 +11,7 @@ from typing import Any
 from transformer_lens.HookedRootModule import HookedRootModule as HookedRootModule
 
 from interp.errors import CheckpointError
+from interp.models.transformer.interface import Transformer
 
 Model = Any
 """A HookedTransformer, a TransformerBridge or a pair model."""
@@ -19,27 +20,32 @@ HAS_HOOKED_TRANSFORMER = version("transformer-lens").startswith("3.")
 
 
 def needs_version_3(fields: Mapping[str, Any]) -> CheckpointError:
+    """The refusal of a model that has these config fields."""
     settings = ", ".join(f"{name}={value!r}" for name, value in fields.items())
     return CheckpointError(
         f"TransformerLens 4 cannot build this model, with {settings}; install 'transformer-lens<4'"
     )
 
 
-def is_transformer(model: Model) -> bool:
+def is_transformer(model: object) -> bool:
+    """Whether it is a HookedTransformer or a bridge."""
     # On a bridge, hook_dict is slow to build, so it is looked for on the class first.
     has_hooks = hasattr(type(model), "hook_dict") or hasattr(model, "hook_dict")
     return has_hooks and hasattr(model, "unembed") and hasattr(model, "blocks")
 
 
-def is_bridge(model: Model) -> bool:
+def is_bridge(model: object) -> bool:
     return hasattr(model, "original_model")
 
 
-def is_causal(model: Model) -> bool:
+def is_causal(model: Transformer) -> bool:
+    """Whether attention sees no later position."""
     return is_transformer(model) and model.cfg.attention_dir == "causal"
 
 
-def hugging_face_config(model: Model) -> Any:
+def hugging_face_config(model: Transformer) -> Any:
     """The config of the Hugging Face model inside a bridge, or None for any other model."""
-    config = getattr(model.original_model, "config", None) if is_bridge(model) else None
+    if not is_bridge(model):
+        return None
+    config = getattr(model.original_model, "config", None)
     return config if hasattr(config, "model_type") else None
