@@ -49,9 +49,9 @@ from .models.records import record_of as record_of
 from .models.transformer.masks import Mask as Mask
 from .patching.activations import ablate as ablate
 from .patching.activations import patch as patch
-from .patching.discovery import find_circuit as find_circuit
-from .patching.edges import patch_edges as patch_edges
-from .patching.edges import patch_path as patch_path
+from .patching.edges.discovery import find_circuit as find_circuit
+from .patching.edges.patch import patch_edges as patch_edges
+from .patching.edges.patch import patch_path as patch_path
 from .results import Labelled as Labelled
 from .sites import Site as Site
 from .tasks import get_task as get_task

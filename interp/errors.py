@@ -1,11 +1,16 @@
 """The one family of exceptions that the package raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
 
 SHOWN_CHOICES = 20
 SEARCHED_CHOICES = 5_000
 """How many choices are compared with a misspelt name. A whole vocabulary would be slow."""
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 class InterpError(Exception):
@@ -72,3 +77,17 @@ def require_between(name: str, value: float, least: float, most: float) -> None:
     """Refuse a number outside a range that includes both its ends."""
     if not least <= value <= most:
         raise InputError(f"{name} must be from {least:g} to {most:g}, got {value!r}.")
+
+
+def suggests_keywords(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """For a function with many keywords: answer a misspelt one with the nearest that it has."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        for name in keywords:
+            if name not in known:
+                raise unknown("argument", name, known)
+        return function(*args, **keywords)
+
+    return checked

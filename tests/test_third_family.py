@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 from transformer_lens.hook_points import HookPoint
+from transformer_lens.HookedRootModule import HookedRootModule
 
 import interp
-from interp.models.transformer.versions import HookedRootModule
 from tests.helpers import RunningMax, assert_close
 
 TOKENS = 7

@@ -13,7 +13,7 @@ QUESTION = interp.get_task("search", vertices=21, graphs="comb", lookahead=5).qu
 def working_channel(answer: int, model: Any, question: Any) -> None:
     found = interp.walk_attribution(model, question, channel=answer)
     sums, best = found.by_length.values.sum(0), interp.walk_attribution(model, question)
-    wrong = [found.run.slot(v) for v in question.children if v not in question.answers]
+    wrong = [found.vertices.index(v) for v in question.children if v not in question.answers]
     ratio = found.total / float(sums[wrong].max())
     require(
         answer == best.channel or ratio > 1000,

@@ -80,7 +80,7 @@ def _refuse_a_file_of_the_run(output: Path, folder: Path) -> None:
 def evaluate(
     model: ModelName,
     output: Annotated[Path | None, output_option("Also write the plot, as .html.")] = None,
-    size: Annotated[int, Option(help="Inputs to draw. Each lookahead gets a tenth.")] = 1000,
+    size: Annotated[int, Option(help="Inputs to draw, which also sizes any test sets.")] = 1000,
     seed: Seed = 42,
     task: TaskName = None,
     vertices: Vertices = None,
@@ -88,7 +88,7 @@ def evaluate(
     shape: Shape = None,
     device: Device = "cpu",
 ) -> None:
-    """Print accuracy by position or lookahead, with 95% intervals."""
+    """Print accuracy by position or by test set, with 95% intervals."""
     if output:
         require_writable(output, ".html", inputs=[model, config])
     loaded = read_model(model, read_sized_task(task, vertices), config, shape, device)
@@ -134,10 +134,10 @@ def attack(
 
 
 def _shrink_and_explain(model: "Model", failure: "Failure") -> None:
-    small = interp.shrink(model, None, failure)
+    small = interp.shrink(model, failure)
     print(f"\nThe worst shrinks to {small.text}")
     try:
-        print(interp.explain_failure(model, None, small))
+        print(interp.explain_failure(model, small))
     except InterpError as error:
         print(f"It has no explanation by path. {error}")
 

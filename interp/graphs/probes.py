@@ -23,7 +23,6 @@ from interp.graphs.samples import (
 from interp.models.family import Family, Model, TaskChoice, family_of
 from interp.results import Curves
 from interp.tasks.search.oracle import FAR
-from interp.tasks.search.task import SearchTask
 
 FACTS = ("reaches-goal", "goal-distance", "reachable", "distance")
 ABOUT_THE_GOAL = ("reaches-goal", "goal-distance")
@@ -31,11 +30,6 @@ ABOUT_THE_GOAL = ("reaches-goal", "goal-distance")
 DISTANCES = ("goal-distance", "distance")
 """The others are true or false."""
 MEASURES: dict[str, Callable[[Tensor, Tensor], float]] = {"AUC": roc_auc_score, "R²": r2_score}
-
-
-def search_task_for(model: Model, task: TaskChoice) -> SearchTask:
-    """The task given, or else the model's own, once it is known to be a search that fits."""
-    return search_task_of(family_of(model, task))
 
 
 def probe(

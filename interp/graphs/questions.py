@@ -79,7 +79,9 @@ class Posed(NamedTuple):
         """The slot of `versus`, or if that is None, of the best wrong answer beside the target."""
         if versus is None:
             ruled_out = (*self.question.answers, self.names[target])
-            versus = next(v for v in self._ranked(logits) if v not in ruled_out)
+            versus = next((v for v in self._ranked(logits) if v not in ruled_out), None)
+        if versus is None:
+            raise InputError("No vertex is left to compare the target with. Name one as versus.")
         return self.slot(versus)
 
     def _ranked(self, logits: Float[Tensor, " slot"]) -> list[Hashable]:

@@ -15,11 +15,6 @@ from interp.results import Figure, Labelled, Result
 from interp.tasks.search.question import Question
 
 
-def pose(model: Model, question: AnyQuestion, *, task: TaskChoice = None) -> Posed:
-    """A question as this model reads it, for a caller that holds no family."""
-    return Posed.to(family_of(model, task), question)
-
-
 def logits_by_slot(family: Family, posed: Posed) -> Float[Tensor, " slot"]:
     """The model's logit for each of the question's vertices."""
     return family.run(posed.toks).logits[0, -1, posed.ids]

@@ -82,11 +82,6 @@ class WalkAttribution(Result):
     """The gates of all pairs, and the current vertex's row of the other activations."""
 
     @property
-    def run(self) -> PairRun:
-        """The model's run on the question."""
-        return self._run
-
-    @property
     def question(self) -> Question:
         """The question that was asked."""
         return self._run.posed.question

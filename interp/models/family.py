@@ -259,7 +259,8 @@ class Family(ABC):
     def rows_per_chunk(self, toks: Int[Tensor, "batch pos"], outputs: int | None = None) -> int:
         """How many such inputs to run at once, with all the logits or only so many `outputs`."""
         length = toks.shape[1]
-        by_logits = LOGIT_ELEMENTS // (length * (outputs or self.sizes.outputs))
+        outputs = outputs or self.sizes.outputs
+        by_logits = LOGIT_ELEMENTS // (length * outputs)
         return max(1, min(by_logits, chunk_rows(self.largest_activation(length))))
 
     def largest_activation(self, length: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from interp.errors import InputError, LabelError, unknown
+from interp.errors import InputError, LabelError, suggests_keywords, unknown
 from interp.models.family import Family, Model, TaskChoice, family_of
 from interp.models.requests import Part, Positions
 from interp.models.reruns import rerunner
@@ -64,6 +64,7 @@ class ActivationEffects(Effects):
         return super().at(**labels | {"head": head.index})
 
 
+@suggests_keywords
 def patch(
     model: Model,
     clean: Inputs,
@@ -125,6 +126,7 @@ def patch(
     return _intervene(family, measured, base, donor, cells, cause, estimate, check)
 
 
+@suggests_keywords
 def ablate(
     model: Model,
     toks: Inputs,

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
+from transformer_lens.HookedRootModule import HookedRootModule
 
 from interp.errors import InputError, require_count, unknown
 from interp.limits import require_memory
@@ -16,7 +17,6 @@ from interp.models.pair.channels import only_row
 from interp.models.pair.layers import OrJoinLayer, PairLayer, PropagatorLayer, SummedLayer
 from interp.models.pair.random_weights import normal
 from interp.models.pair.start import Slots, StartState, find_slots
-from interp.models.transformer.versions import HookedRootModule
 from interp.tasks.inputs import Inputs, NamedInput, to_tokens
 from interp.tasks.search import layout
 from interp.tasks.search.question import Question

@@ -11,6 +11,8 @@ ROUNDINGS = 4
 """How many times its measured rounding a copy may be off by. Both models round, each in its way."""
 LEAST_TOLERANCE = 1e-5
 """Even in float64, since some models take a step in float32."""
+MOST_MAGNIFIED = 16
+"""How many times the usual tolerance rounding may be blamed for, however large it is measured."""
 
 
 def probe_tokens(family: Family, length: int = 128, rows: int = 4) -> Int[Tensor, "batch pos"]:
@@ -32,10 +34,10 @@ def same_predictions(original: Family, copy: Family) -> bool:
     allowed = max(tolerance(original.dtype), LEAST_TOLERANCE) * largest(theirs)
     if gaps.max() <= allowed:
         return True
-    if copy.dtype == torch.float64:
+    if copy.dtype == torch.float64 or gaps.max() > MOST_MAGNIFIED * allowed:
         return False
     rounding = (ours - _log_probabilities(copy.in_float64())).abs()
-    mean_is_rounding = gaps.mean() <= ROUNDINGS * rounding.mean()
+    mean_is_rounding = gaps.mean() <= min(ROUNDINGS * float(rounding.mean()), allowed / 4)
     worst_is_rounding = gaps.max() <= ROUNDINGS * rounding.max()
     return bool(mean_is_rounding and worst_is_rounding)
 

@@ -8,13 +8,8 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-from transformer_lens.HookedRootModule import HookedRootModule as HookedRootModule
-
 from interp.errors import CheckpointError
 from interp.models.transformer.interface import Transformer
-
-Model = Any
-"""A HookedTransformer, a TransformerBridge or a pair model."""
 
 HAS_HOOKED_TRANSFORMER = version("transformer-lens").startswith("3.")
 
@@ -31,7 +26,8 @@ def is_transformer(model: object) -> bool:
     """Whether it is a HookedTransformer or a bridge."""
     # On a bridge, hook_dict is slow to build, so it is looked for on the class first.
     has_hooks = hasattr(type(model), "hook_dict") or hasattr(model, "hook_dict")
-    return has_hooks and hasattr(model, "unembed") and hasattr(model, "blocks")
+    has_parts = hasattr(model, "unembed") and hasattr(model, "blocks")
+    return has_hooks and has_parts and hasattr(getattr(model, "cfg", None), "attention_dir")
 
 
 def is_bridge(model: object) -> bool:
@@ -40,7 +36,7 @@ def is_bridge(model: object) -> bool:
 
 def is_causal(model: Transformer) -> bool:
     """Whether attention sees no later position."""
-    return is_transformer(model) and model.cfg.attention_dir == "causal"
+    return model.cfg.attention_dir == "causal"
 
 
 def hugging_face_config(model: Transformer) -> Any:

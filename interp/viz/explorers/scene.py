@@ -7,9 +7,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.graphs.depth import DepthReadout, depth_readout
-from interp.graphs.routes import pose, vertex_logits
+from interp.graphs.questions import Posed
+from interp.graphs.routes import vertex_logits
 from interp.graphs.walks import walk_attribution
-from interp.models.family import Model
+from interp.models.family import Model, family_of
 from interp.models.pair.model import PairModel
 from interp.results import Labelled
 from interp.tasks.search.question import Edge, Question
@@ -58,17 +59,17 @@ def stage(model: Model, question: Question, task: SearchTask) -> Scene:
     """Run the model, and keep as much of its work as can be shown on a map."""
     notes = _token_notes(model, question, task)
     if not isinstance(model, PairModel):
-        logits = vertex_logits(model, question)
+        logits = vertex_logits(model, question, task=task)
         glow = logits.values.softmax(-1)[None]
         return Scene(logits, slider="", glow=glow, pairs=None, notes=notes)
 
-    readout = depth_readout(model, question)
+    readout = depth_readout(model, question, task=task)
     logits = _last_logits(readout)
     if model.cfg.join != "propagator" or len(model.blocks) > 1:
         glow = readout.logits.values.softmax(-1)
         return Scene(logits, slider="layers run", glow=glow, pairs=readout.values, notes=notes)
 
-    walks = walk_attribution(model, question)
+    walks = walk_attribution(model, question, task=task)
     for edge, note in _gate_notes(question, walks.gates, walks.channel).items():
         notes[edge] += note
     glow = walk_glow(walks.by_length.values.cumsum(0))
@@ -83,7 +84,7 @@ def _last_logits(readout: DepthReadout) -> Labelled:
 
 def _token_notes(model: Model, question: Question, task: SearchTask) -> dict[Edge, str]:
     """Each edge's tokens and their place. An input is padding, edges, the query and the path."""
-    posed = pose(model, question)
+    posed = Posed.to(family_of(model, task), question)
     token = dict(zip(posed.names, posed.ids, strict=True))
     end_of_edges = posed.toks.shape[1] - len(question.path) - QUERY_TOKENS
     position = end_of_edges - TOKENS_PER_EDGE * len(question.edges)

@@ -12,9 +12,9 @@ import plotly.graph_objects as go
 from plotly.callbacks import Points
 
 from interp.errors import InterpError
-from interp.graphs.probes import search_task_for
-from interp.graphs.routes import drive, pose
-from interp.models.family import Model, TaskChoice
+from interp.graphs.questions import Posed, search_task_of
+from interp.graphs.routes import drive
+from interp.models.family import Model, TaskChoice, family_of
 from interp.models.pair.model import PairModel
 from interp.tasks.search.question import Edge, Question
 from interp.tasks.search.task import SearchTask
@@ -52,12 +52,12 @@ def explore(
     Returns:
         A widget, which needs a running notebook kernel.
     """
+    family = family_of(model, task)
     if question is None:
-        search = search_task_for(model, task)
+        search = search_task_of(family)
         lookahead = min(FIRST_LOOKAHEAD, search.possible_lookaheads[-1])
         question = search.test_set(lookahead).question()
-    question = pose(model, question).question
-    return Explorer(model, question, search_task_for(model, task))
+    return Explorer(model, Posed.to(family, question).question, search_task_of(family))
 
 
 class Explorer(widgets.VBox):
@@ -143,7 +143,7 @@ class Explorer(widgets.VBox):
 
     def drive(self) -> None:
         """Mark the route that the model takes when it is asked afresh at each vertex."""
-        route = drive(self.model, self.question)
+        route = drive(self.model, self.question, task=self.task)
         self.picture = replace(self.picture, marked=list(itertools.pairwise(route.vertices)))
         self._draw(route.outcome)
 

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from interp.nodes import SIDES, Kind, Node, split_label
-from interp.patching.discovery import Circuit
+from interp.patching.edges.discovery import Circuit
 from interp.viz.figures.registry import plot
 from interp.viz.figures.style import BLUE, GREEN, GREY, ORANGE, RED, styled
 

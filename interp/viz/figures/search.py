@@ -44,16 +44,14 @@ def _walks(result: WalkAttribution, view: str = "map") -> go.Figure:
 
 
 def _walks_on_the_map(result: WalkAttribution) -> go.Figure:
-    vertices = result.run.names
-    answer = vertices[int(result.run.logits.argmax())]
     glow = walk_glow(result.by_length.values.sum(0))
     heaviest = result.walks[0].vertices if result.walks else ()
     return plot_graph(
         result.question,
         f"Walk sums in channel {result.channel}, and the heaviest walk to {result.target}",
-        glow=dict(zip(vertices, glow.tolist(), strict=True)),
+        glow=dict(zip(result.vertices, glow.tolist(), strict=True)),
         marked=list(itertools.pairwise(heaviest)),
-        answer=answer,
+        answer=result.answer,
     )
 
 

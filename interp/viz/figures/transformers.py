@@ -15,7 +15,7 @@ from interp.circuits.scores import ScoreAttribution
 from interp.errors import TooLargeError, unknown
 from interp.explanations.habits import HABITS
 from interp.explanations.roles import HeadRoles
-from interp.patching.edges import EdgeEffects
+from interp.patching.edges.patch import EdgeEffects
 from interp.results import find_label
 from interp.viz.figures.charts import MOST_CELLS, Panel, bars, heatmaps
 from interp.viz.figures.registry import plot

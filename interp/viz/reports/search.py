@@ -6,9 +6,10 @@ from functools import singledispatch
 import plotly.graph_objects as go
 
 from interp.adversarial.failures import Failure
-from interp.graphs.probes import probe, search_task_for
+from interp.graphs.probes import probe
+from interp.graphs.questions import search_task_of
 from interp.graphs.routes import drive
-from interp.models.family import Family
+from interp.models.family import Family, family_of
 from interp.tasks.search.question import Question
 from interp.tasks.search.task import SearchTask
 from interp.viz.figures.graph_map import plot_graph
@@ -48,7 +49,7 @@ def _sections(task: SearchTask, family: Family) -> Sections:
 
 def example_question(subject: Subject) -> Question:
     """The one question that is followed through the report. It is the same at every call."""
-    task = search_task_for(subject.model, subject.task)
+    task = search_task_of(family_of(subject.model, subject.task))
     deepest = task.test_set(1).possible_lookaheads[-1]
     return task.test_set(min(EXAMPLE_LOOKAHEAD, deepest)).question()
 
@@ -59,7 +60,7 @@ def accuracy(subject: Subject) -> Iterator[Exhibit]:
 
 def route(subject: Subject) -> Iterator[Exhibit]:
     yield Exhibit(
-        drive(subject.model, example_question(subject)).plot(),
+        drive(subject.model, example_question(subject), task=subject.task).plot(),
         "The orange line is the model's route when it is asked afresh at each vertex.",
     )
 

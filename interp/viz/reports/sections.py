@@ -80,10 +80,10 @@ def failures(
 
     if not found:
         return
-    worst = shrink(model, task, found[0])
+    worst = shrink(model, found[0])
     if draw is not None:
         yield Exhibit(draw(worst), "The worst failure, shrunk.")
-    why = explain_failure(model, task, worst)
+    why = explain_failure(model, worst)
     yield Exhibit(
         why.plot(), f"The worst failure, shrunk. {why.summary()}. The top rows tipped it."
     )

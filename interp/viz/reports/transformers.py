@@ -13,7 +13,7 @@ from interp.explanations.roles import head_roles
 from interp.graphs.merging import path_merging
 from interp.models.transformer.copies import probe_tokens
 from interp.models.transformer.family import TransformerFamily
-from interp.patching.edges import patch_edges
+from interp.patching.edges.patch import patch_edges
 from interp.viz.explorers.attention import MOST_WEIGHTS, show_attention, weights_per_input
 from interp.viz.reports.contents import Exhibit, Sections, Subject, inputs_without_task
 from interp.viz.reports.search import example_question, sections_on_searching
@@ -124,8 +124,8 @@ def attribution(subject: Subject) -> Iterator[Exhibit]:
     )
     yield Exhibit(
         by_path.plot(),
-        "Each path's push on each output along one input, less its mean push over other "
-        "inputs. A column adds up to exactly that output's logit, less its mean.",
+        "Each path's push on each output along one input, minus its mean push over other "
+        "inputs. A column adds up to exactly that output's logit, minus its mean.",
     )
 
 

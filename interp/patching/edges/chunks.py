@@ -9,10 +9,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.models.requests import Part
+from interp.patching.edges.runs import WiredModel, WiredRun
+from interp.patching.edges.wiring import Weights, Wiring
 from interp.patching.metrics import Metric
 from interp.patching.sweeps import Experiment, gradients
-from interp.patching.wired_runs import WiredModel, WiredRun
-from interp.patching.wiring import Weights, Wiring
 from interp.sites import Site
 from interp.tasks.batch import Batch
 

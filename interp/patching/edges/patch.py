@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from interp.errors import InputError, LabelError
+from interp.errors import InputError, LabelError, suggests_keywords
 from interp.models.family import Model, TaskChoice
 from interp.models.requests import Part, Positions
 from interp.models.transformer.family import TransformerFamily
 from interp.models.vocabulary import Tokens
+from interp.patching.edges.chunks import EdgeExperiment, EdgeSetup
+from interp.patching.edges.runs import WiredModel
+from interp.patching.edges.wiring import Wiring
 from interp.patching.effects import Effects
 from interp.patching.metrics import MetricChoice, by_id, make_metric
 from interp.patching.pairs import read_pair
 from interp.patching.sweeps import CHECKED_CELLS, Chunks, sweep
-from interp.patching.wired_chunks import EdgeExperiment, EdgeSetup
-from interp.patching.wired_runs import WiredModel
-from interp.patching.wiring import Wiring
 from interp.results import Figure
 from interp.tasks.inputs import Inputs
 
@@ -47,6 +47,7 @@ class EdgeEffects(Effects):
         return self._figure()
 
 
+@suggests_keywords
 def patch_edges(
     model: Model,
     clean: Inputs,
@@ -104,6 +105,7 @@ def patch_edges(
     return EdgeEffects(**vars(effects), wiring=wiring)
 
 
+@suggests_keywords
 def patch_path(
     model: Model,
     clean: Inputs,

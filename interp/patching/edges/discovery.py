@@ -14,10 +14,10 @@ from interp.errors import InputError, TooLargeError, require_count, unknown
 from interp.limits import require_memory
 from interp.models.family import Model, TaskChoice
 from interp.models.transformer.family import TransformerFamily
+from interp.patching.edges.chunks import Edges, EdgeSetup, WiredChunk
+from interp.patching.edges.runs import WiredModel
 from interp.patching.metrics import ON_ANSWERS, make_metric
 from interp.patching.sweeps import Chunks
-from interp.patching.wired_chunks import Edges, EdgeSetup, WiredChunk
-from interp.patching.wired_runs import WiredModel
 from interp.results import Figure, Result
 from interp.tasks.batch import Batch
 

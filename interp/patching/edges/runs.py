@@ -26,7 +26,7 @@ from interp.models.transformer.reruns import fastest_rerun
 from interp.models.transformer.sites import Hook, stream_sites
 from interp.models.transformer.trust import allows_fast_pass
 from interp.nodes import Kind
-from interp.patching.wiring import Weights, Wiring
+from interp.patching.edges.wiring import Weights, Wiring
 from interp.sites import Site
 
 READERS = (Piece.QUERIES_AND_KEYS, Piece.VALUES, Piece.MLP)

@@ -1,0 +1,1 @@
+"""Patching the connections of a Transformer: single edges, paths, and whole circuits."""
