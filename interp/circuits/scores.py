@@ -180,9 +180,7 @@ class _ScoreSplitter:
         """A query or key split by path, checked against the model's own and then rotated."""
         layer = self.layer
         reader = layer.sides[side].head(index)
-        terms = trace.split(layer.index, reader.W, self.paths, self.with_remainder)
-        terms /= trace.scales[layer.index]
-        terms[-1] += reader.b
+        terms = trace.split(layer.index, reader, self.paths, self.with_remainder)
         own = trace.activations[SIDE_HOOKS[side].at(layer.index)][:, :, index]
         require_sum(self.family, f"The paths into {self.head}.{side}", terms, own)
         return layer.rotate(rearrange(terms, "term batch pos d_head -> batch pos term d_head"))

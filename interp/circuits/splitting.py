@@ -87,19 +87,18 @@ class Splitter:
     def _by_part(self, request: Request) -> Iterator[tuple[Part, Terms, Tensor]]:
         """For each part, its terms and the logits that they are checked to add up to."""
         unembed = self.folded.unembed.columns(request.columns)
+        n_layers = len(self.folded.layers)
         run = Runner(self.family, self.folded, request.batch)
 
         def most_rows(toks: Tensor) -> int:
-            """A trace holds more than a plain run does, so it gets half the rows."""
             one_input = len(self.labels) * toks.shape[1] * unembed.n_outputs
-            return max(1, min(self.family.rows_per_chunk(toks) // 2, 2 * chunk_rows(one_input)))
+            return min(self.family.rows_per_chunk(toks), 2 * chunk_rows(one_input))
 
         for part in request.parts(most_rows):
             trace = Trace(run, part.toks)
-            positions = part.readout.positions
-            terms = trace.split(len(self.folded.layers), unembed.W, self.paths, self.with_remainder)
-            terms = terms[:, :, positions].div_(trace.scales[-1][:, positions])
-            terms[-1] += unembed.b
+            terms = trace.split(
+                n_layers, unembed, self.paths, self.with_remainder, part.readout.positions
+            )
             logits = part.readout.narrow(trace.logits)
             require_sum(self.family, "Attribution by path", terms, logits)
             yield part, terms, logits

@@ -18,7 +18,7 @@ from interp.models.exactness import relative_error, require_agreement
 from interp.models.precision import largest
 from interp.models.transformer.attention import mix_values
 from interp.models.transformer.family import TransformerFamily
-from interp.models.transformer.folded import Folded, Layer
+from interp.models.transformer.folded import Folded, Layer, Reader
 from interp.models.transformer.sites import EMBED, Hook
 from interp.models.transformer.trust import Runner
 from interp.nodes import Kind, Node
@@ -26,8 +26,9 @@ from interp.sites import Site
 
 Direction = Float[Tensor, "d_model column"]
 """What is read from the stream, such as some columns of W_U."""
-Values = Float[Tensor, "column _batch _pos"]
-"""The stream along a direction. There are few columns, so putting them first is much faster."""
+Values = Float[Tensor, "_batch _pos column"]
+"""The stream along a direction. A product with few columns is much faster with those first, so
+that is how they lie in memory."""
 Terms = Float[Tensor, "term batch pos column"]
 Stream = Float[Tensor, "_batch _pos d_model"]
 
@@ -131,41 +132,53 @@ class Trace:
         return layer.write(z.masked_fill(~is_cut, 0), with_bias=False)
 
     @cached_property
-    def _biases(self) -> tuple[list[Tensor], list[Tensor]]:
-        """What biases alone put in the stream before each layer, and in each layer's z."""
-        streams = [self.folded.W_E.new_zeros(1, 1, self.folded.W_E.shape[1])]
-        zs = []
+    def _bias_z(self) -> list[Tensor]:
+        """What biases alone put in each layer's z."""
+        stream = self.folded.W_E.new_zeros(1, 1, self.folded.W_E.shape[1])
+        zs: list[Tensor] = []
         for layer in self.folded.layers:
-            if streams[-1].any() or layer.v.b.any():
-                zs.append(self._through_heads(layer, streams[-1]))
+            if zs:
+                stream = stream + self.folded.layers[layer.index - 1].write(zs[-1])
+            if stream.any() or layer.v.b.any():
+                zs.append(self._through_heads(layer, stream))
             else:  # As in the first layer of a folded model. The stream then stays one vector.
                 zs.append(torch.zeros_like(layer.v.b)[None, None])
-            streams.append(streams[-1] + layer.write(zs[-1]))
-        return streams, zs
+        return zs
+
+    def _from_biases(self, below: int, direction: Direction) -> Values:
+        """The part of the stream before a layer that starts from a bias."""
+        total = direction.new_zeros(direction.shape[1])
+        for layer, z in zip(self.folded.layers[:below], self._bias_z, strict=False):
+            side_by_side = rearrange(z, "batch pos head d -> batch pos (head d)")
+            written = _along(side_by_side, layer.stacked_W_O @ direction)
+            total = written + (total + layer.b_O @ direction)
+        return total.expand(*self.shape, -1)
 
     def pull_back(self, head: Node, direction: Direction) -> Direction:
         """The direction before a head that gives this one after it."""
         layer = self.folded.layers[head.layer]
         return layer.v.W[head.index] @ (layer.W_O[head.index] @ direction)
 
-    def _carry(
-        self, head: Node, values: Iterable[Tensor]
-    ) -> Float[Tensor, "term column batch pos"]:
+    def _carry(self, head: Node, values: Iterable[Tensor]) -> Terms:
         """Move several `Values` along a head's attention."""
-        scaled = torch.stack([*values]).div_(self.scales[head.layer][..., 0])
-        by_input = rearrange(scaled, "term column batch key -> batch (term column) key")
-        carried = by_input @ self._patterns[head.layer][:, head.index].mT
-        return rearrange(carried, "b (term column) query -> term column b query", term=len(scaled))
+        by_column = torch.stack([each.mT for each in values], dim=1)
+        side_by_side = rearrange(by_column, "batch term column key -> batch key (term column)")
+        weights = self._patterns[head.layer][:, head.index] / self.scales[head.layer].mT
+        carried = torch.bmm(weights, side_by_side)
+        n_terms = by_column.shape[1]
+        return rearrange(carried, "b query (term column) -> term b query column", term=n_terms)
 
     def _head_totals(
         self, layer: Layer, direction: Direction
-    ) -> Float[Tensor, "head column batch pos"]:
+    ) -> Float[Tensor, "head batch pos column"]:
         """For each head of a layer, the sum of all paths that end in it."""
         if layer.index not in self._unbiased_z:
-            z = self._z[layer.index] - self._biases[1][layer.index]
+            z = self._z[layer.index]
+            if (from_biases := self._bias_z[layer.index]).any():
+                z = z - from_biases
             self._unbiased_z[layer.index] = rearrange(z, "batch pos head d -> head d (batch pos)")
         totals = (layer.W_O @ direction).mT @ self._unbiased_z[layer.index]
-        return totals.view(*totals.shape[:2], *self.shape)
+        return rearrange(totals, "head column (b pos) -> head b pos column", b=self.shape[0])
 
     def _from_sources(self, below: int, direction: Direction) -> dict[Path, Tensor]:
         """What each source under a layer puts straight into the stream."""
@@ -176,17 +189,27 @@ class Trace:
         }
 
     def split(
-        self, below: int, direction: Direction, paths: Sequence[Path], with_remainder: bool
+        self,
+        below: int,
+        reader: Reader,
+        paths: Sequence[Path],
+        with_remainder: bool,
+        positions: slice = slice(None),
     ) -> Terms:
-        """The stream before a layer, along `direction`: the paths, any remainder, the biases."""
+        """What a reader before a layer gives, split into the paths, any remainder and the bias."""
         wanted = set(paths)
         endings = {path[start:] for path in paths for start in range(len(path))}
-        found = self._arriving(below, direction, (), wanted, endings)
-        bias = _along(self._biases[0][below], direction).expand(-1, *self.shape)
-        terms = [found[path] for path in paths]
+        found = self._arriving(below, reader.W, (), wanted, endings)
+        bias = self._from_biases(below, reader.W)
+        parts = [found[path] for path in paths]
         if with_remainder:
-            terms.append(found[REMAINDER] if REMAINDER in found else torch.zeros_like(bias))
-        return _columns_last(torch.stack([*terms, bias]))
+            parts.append(found[REMAINDER] if REMAINDER in found else torch.zeros_like(bias))
+        parts.append(bias)
+
+        terms = torch.stack([part[:, positions] for part in parts])
+        terms /= self.scales[below][:, positions].repeat(1, 1, reader.n_outputs)
+        terms[-1] += reader.b
+        return terms
 
     def _arriving(
         self, below: int, direction: Direction, ending: Path, wanted: set[Path], endings: set[Path]
@@ -226,13 +249,9 @@ class Trace:
         for head in ending:
             values = list(self._carry(head, values))
         starts = [*sources, *((head,) for head in self.folded.heads(below))]
-        return starts, _columns_last(torch.stack(values))
+        return starts, torch.stack(values)
 
 
 def _along(stream: Stream, direction: Direction) -> Values:
     read = direction.T @ rearrange(stream, "batch pos d_model -> d_model (batch pos)")
-    return read.view(-1, *stream.shape[:2])
-
-
-def _columns_last(terms: Float[Tensor, "term column batch pos"]) -> Terms:
-    return rearrange(terms, "term column batch pos -> term batch pos column")
+    return rearrange(read, "column (batch pos) -> batch pos column", batch=len(stream))

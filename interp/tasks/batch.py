@@ -4,6 +4,7 @@ Padding never reaches a model. Inputs of one length are run together, so each ge
 would get alone, whatever the model does with positions and masks.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -113,7 +114,8 @@ class Batch:
         `apart` differ never share a chunk.
         """
         if not self.is_ragged and (apart is None or bool((apart == apart[0]).all())):
-            step = most_rows(self.toks)
+            n_chunks = math.ceil(len(self) / most_rows(self.toks))
+            step = math.ceil(len(self) / n_chunks)  # They come out equally large.
             for first in range(0, len(self), step):
                 yield Chunk(slice(first, first + step), self.toks[first : first + step])
             return

@@ -5,6 +5,7 @@ axes broadcast, so work that copies of an input have in common is done once.
 """
 
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -29,8 +30,9 @@ def attention_pattern(
         )
         for head, own in enumerate(queries)
     ]
-    # The scores are [key, query], because a softmax along a short last axis is slow.
-    pattern = torch.stack(scores, dim=1).softmax(dim=-2).mT
+    # The keys go first, because a softmax along a short last axis is several times slower.
+    by_key = torch.stack([each.transpose(0, 1) for each in scores], dim=1).softmax(dim=0)
+    pattern = rearrange(by_key, "key head batch query -> batch head query key")
     return pattern.view(*batch, *pattern.shape[1:])
 
 

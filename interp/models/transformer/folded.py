@@ -16,6 +16,7 @@ from einops import rearrange, repeat
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.models.transformer.affine import affine
 from interp.models.transformer.config_fields import Feature
 from interp.models.transformer.masks import Mask, hidden_keys
 from interp.models.transformer.modules import ACTIVATIONS
@@ -74,7 +75,7 @@ class Reader:
         return Reader(self.norm, weight, bias)
 
     def after_norm(self, normalised: Float[Tensor, "*at d_model"]) -> Float[Tensor, "*at out"]:
-        return F.linear(normalised, self.W.T, self.b)
+        return affine(normalised, self.W, self.b)
 
     def __call__(self, x: Float[Tensor, "*at d_model"]) -> Float[Tensor, "*at out"]:
         return self.after_norm(normalise(self.norm, x))
@@ -98,7 +99,7 @@ class Mlp:
             neurons = activate(neurons)
         else:
             neurons *= activate(self.gate.after_norm(normalised))
-        return F.linear(neurons, self.W_out.T, self.b_out)
+        return affine(neurons, self.W_out, self.b_out)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,15 +201,15 @@ class Layer:
         return x if self.rotary is None else self.rotary.turn(x, start)
 
     @cached_property
-    def _stacked_W_O(self) -> Tensor:
+    def stacked_W_O(self) -> Tensor:
         return rearrange(self.W_O, "head d_head d_model -> (head d_head) d_model")
 
     def write(
         self, z: Float[Tensor, "*at head d_head"], with_bias: bool = True
     ) -> Float[Tensor, "*at d_model"]:
         """What all the heads add to the stream."""
-        side_by_side = z.reshape(-1, len(self._stacked_W_O))
-        written = F.linear(side_by_side, self._stacked_W_O.T, self.b_O if with_bias else None)
+        side_by_side = z.reshape(-1, len(self.stacked_W_O))
+        written = affine(side_by_side, self.stacked_W_O, self.b_O if with_bias else None)
         return written.view(*z.shape[:-2], -1)
 
     def write_by_head(
