@@ -16,7 +16,7 @@ from interp.circuits.paths import Path
 from interp.circuits.scales import read_scales, scale_sites
 from interp.models.exactness import relative_error, require_agreement
 from interp.models.precision import largest
-from interp.models.transformer.attention import mix_values
+from interp.models.transformer.attention import each_head, mix_values
 from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folded import Folded, Layer, Reader
 from interp.models.transformer.sites import EMBED, Hook
@@ -114,7 +114,7 @@ class Trace:
     def _through_heads(self, layer: Layer, stream: Stream) -> Tensor:
         """The `z` that a stream gives, under this run's patterns and scales."""
         values = layer.values(stream, self.scales[layer.index])
-        return mix_values(self._patterns[layer.index], values)
+        return mix_values(each_head(self._patterns[layer.index]), values)
 
     def _own_z(self, layer: Layer) -> Tensor:
         """What a layer's heads give if nothing interferes between the stream and their z."""

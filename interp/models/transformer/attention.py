@@ -1,53 +1,58 @@
 """The two steps of attention: where each head looks, and what it fetches from there.
 
-Both go one head at a time, which needs no transposed copies and is faster on short inputs. Leading
+Both go one head at a time, which needs no transposed copies and stays in the CPU's cache. Leading
 axes broadcast, so work that copies of an input have in common is done once.
 """
 
+from collections.abc import Sequence
+
 import torch
-from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.models.transformer.folded import Layer
 
+Pattern = Float[Tensor, "... query key"]
+"""One head's attention."""
 
-def attention_pattern(
+
+def attention_patterns(
     layer: Layer,
     q: Float[Tensor, "*#batch query head d_head"],
     k: Float[Tensor, "*#batch key _key_head d_head"],
-    penalty: Float[Tensor, "_batch key query"],
-) -> Float[Tensor, "*#batch head query key"]:
-    """softmax(q · k / scale + penalty) over the keys, which have already been rotated."""
-    batch = _common_batch(q, k)
-    queries = _by_head(q, batch)
+    penalty: Float[Tensor, "_batch query key"],
+) -> list[Pattern]:
+    """Each head's softmax(q · k / scale + penalty). Any rotation has already been applied."""
+    batch = _common_batch(q.shape[:-3], k.shape[:-3])
     keys = _by_head(k, batch)
     if len(penalty) > 1:  # Each input has its own mask, which each copy of it needs too.
         penalty = penalty.repeat(batch.numel() // len(penalty), 1, 1)
-    scores = [
-        torch.baddbmm(
-            penalty, keys[layer.key_head_of(head)], own.mT, alpha=1 / layer.attention_scale
-        )
-        for head, own in enumerate(queries)
-    ]
-    # The keys go first, because a softmax along a short last axis is several times slower.
-    by_key = torch.stack([each.transpose(0, 1) for each in scores], dim=1).softmax(dim=0)
-    pattern = rearrange(by_key, "key head batch query -> batch head query key")
-    return pattern.view(*batch, *pattern.shape[1:])
+    patterns = []
+    for head, queries in enumerate(_by_head(q, batch)):
+        own_keys = keys[layer.key_head_of(head)]
+        scores = torch.baddbmm(penalty, queries, own_keys.mT, alpha=1 / layer.attention_scale)
+        patterns.append(scores.softmax(-1).view(*batch, *scores.shape[1:]))
+    return patterns
 
 
 def mix_values(
-    pattern: Float[Tensor, "*#batch head query key"],
-    v: Float[Tensor, "*#batch key _key_head d_head"],
-) -> Float[Tensor, "*#batch query head d_head"]:
+    patterns: Sequence[Pattern], v: Float[Tensor, "... key _key_head d_head"]
+) -> Float[Tensor, "... query head d_head"]:
     """`z`: each head's mean of the values, weighted by its attention."""
-    batch = _common_batch(pattern, v)
-    patterns = _as_one_batch(pattern, batch).unbind(dim=1)
-    values = _by_head(v, batch)
+    values = v.unbind(dim=-2)
     users = len(patterns) // len(values)
-    mixed = [torch.bmm(own, values[head // users]) for head, own in enumerate(patterns)]
-    z = torch.stack(mixed, dim=-2)
-    return z.view(*batch, *z.shape[1:])
+    mixed = [pattern @ values[head // users] for head, pattern in enumerate(patterns)]
+    return torch.stack(mixed, dim=-2)
+
+
+def stack_heads(patterns: Sequence[Pattern]) -> Float[Tensor, "... head query key"]:
+    """The patterns as TransformerLens shows them."""
+    return torch.stack([*patterns], dim=-3)
+
+
+def each_head(stacked: Float[Tensor, "... head query key"]) -> list[Pattern]:
+    """The reverse of `stack_heads`."""
+    return list(stacked.unbind(dim=-3))
 
 
 def largest_score(layer: Layer, q: Tensor, k: Tensor) -> float:
@@ -56,15 +61,11 @@ def largest_score(layer: Layer, q: Tensor, k: Tensor) -> float:
     return float(longest) / layer.attention_scale
 
 
-def _common_batch(first: Tensor, second: Tensor) -> torch.Size:
-    """What the axes before their last three broadcast to."""
-    return torch.Size(map(max, first.shape[:-3], second.shape[:-3]))
+def _common_batch(first: torch.Size, second: torch.Size) -> torch.Size:
+    return torch.Size(map(max, first, second))
 
 
-def _as_one_batch(x: Tensor, batch: torch.Size) -> Tensor:
-    return x.expand(*batch, *x.shape[-3:]).reshape(-1, *x.shape[-3:])
-
-
-def _by_head(x: Tensor, batch: torch.Size) -> tuple[Tensor, ...]:
-    """From [..., pos, head, d_head] to a [batch, pos, d_head] for each head."""
-    return _as_one_batch(x, batch).unbind(dim=-2)
+def _by_head(x: Float[Tensor, "... pos head d_head"], batch: torch.Size) -> tuple[Tensor, ...]:
+    """A `[batch, pos, d_head]` for each head, with the leading axes broadcast and made one."""
+    own = x.shape[-3:]
+    return x.expand(*batch, *own).reshape(-1, *own).unbind(dim=-2)

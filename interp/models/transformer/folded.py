@@ -269,6 +269,5 @@ class Folded:
     def penalty(
         self, layer: int, toks: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "_batch pos pos"]:
-        """What is added to a layer's scores `[key, query]`: −∞ where the key is hidden."""
-        hidden = self.hidden(layer, toks)[:, 0].mT.contiguous()
-        return torch.where(hidden, -torch.inf, 0).to(self.W_E)
+        """What is added to a layer's scores `[query, key]`: −∞ where the key is hidden."""
+        return torch.where(self.hidden(layer, toks)[:, 0], -torch.inf, 0).to(self.W_E)

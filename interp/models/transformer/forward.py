@@ -20,7 +20,7 @@ from torch import Tensor
 from interp.models.family import Run
 from interp.models.hooks import Activations
 from interp.models.reruns import Patches, at_positions
-from interp.models.transformer.attention import attention_pattern, mix_values
+from interp.models.transformer.attention import attention_patterns, mix_values, stack_heads
 from interp.models.transformer.folded import Folded, Layer
 from interp.models.transformer.norms import Norm, normalise_with_scale
 from interp.models.transformer.sites import FINAL_SCALE, SIDE_HOOKS, Hook
@@ -107,9 +107,11 @@ class Pass:
 
         self.positions = queries
         q = self._visit(q_site, self._moved(q_site, q, held, queries))
-        penalty = self.penalties[layer.index][:, : keys.stop, queries.start : queries.stop]
-        pattern = attention_pattern(layer, layer.rotate(q, queries.start), k, penalty)
-        return mix_values(self._visit(Hook.PATTERN.at(layer.index), pattern), v)
+        penalty = self.penalties[layer.index][:, queries.start : queries.stop, : keys.stop]
+        patterns = attention_patterns(layer, layer.rotate(q, queries.start), k, penalty)
+        if (site := Hook.PATTERN.at(layer.index)) in self.keep:
+            self.kept[site] = stack_heads(patterns)
+        return mix_values(patterns, v)
 
     def _queries_and_keys(self, layer: Layer) -> tuple[range, range]:
         """The positions that can see one that is in hand, and all the positions that they see."""

@@ -15,7 +15,13 @@ from torch import Tensor
 from interp.errors import UnsupportedError
 from interp.models.exactness import agree
 from interp.models.hooks import Activations, recorders
-from interp.models.transformer.attention import attention_pattern, largest_score, mix_values
+from interp.models.transformer.attention import (
+    attention_patterns,
+    each_head,
+    largest_score,
+    mix_values,
+    stack_heads,
+)
 from interp.models.transformer.config_fields import Piece
 from interp.models.transformer.copies import probe_tokens
 from interp.models.transformer.family import TransformerFamily
@@ -151,13 +157,14 @@ def _values(run: _OwnRun, layer: Layer) -> _Comparisons:
 def _scores(run: _OwnRun, layer: Layer) -> _Comparisons:
     q = layer.rotate(run.passed(layer, Hook.Q))
     k = layer.rotate(run.passed(layer, Hook.K))
-    pattern = attention_pattern(layer, q, k, run.folded.penalty(layer.index, run.toks).to(q))
+    penalty = run.folded.penalty(layer.index, run.toks).to(q)
+    pattern = stack_heads(attention_patterns(layer, q, k, penalty))
     yield _Comparison(pattern, run.made(layer, Hook.PATTERN), largest_score(layer, q, k))
 
 
 def _mixing(run: _OwnRun, layer: Layer) -> _Comparisons:
     v = run.passed(layer, Hook.V)
-    z = mix_values(run.passed(layer, Hook.PATTERN).to(v), v)
+    z = mix_values(each_head(run.passed(layer, Hook.PATTERN).to(v)), v)
     yield _Comparison(z, run.made(layer, Hook.Z))
 
 
