@@ -91,8 +91,9 @@ class Splitter:
         run = Runner(self.family, self.folded, request.batch)
 
         def most_rows(toks: Tensor) -> int:
+            """A trace holds more than a plain run does, so it gets half the rows."""
             one_input = len(self.labels) * toks.shape[1] * unembed.n_outputs
-            return min(self.family.rows_per_chunk(toks), 2 * chunk_rows(one_input))
+            return max(1, min(self.family.rows_per_chunk(toks) // 2, 2 * chunk_rows(one_input)))
 
         for part in request.parts(most_rows):
             trace = Trace(run, part.toks)
