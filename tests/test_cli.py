@@ -134,3 +134,7 @@ def test_a_state_dict_and_its_config(run, tmp_path):
 def test_faults_get_one_line(run, command, cause):
     message = run(command)
     assert message.startswith("Error: ") and cause in message and "\n" not in message
+
+
+def test_vertices_are_never_ignored(run):
+    assert "--vertices sizes" in run("evaluate propagator --task mine.py:Mine --vertices 9")

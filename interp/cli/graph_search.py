@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import interp
 from interp.cli.options import Device, ModelName, is_task_file, read_task
+from interp.errors import InputError
 
 if TYPE_CHECKING:
     from interp.graphs.routes import Step
@@ -18,8 +19,10 @@ Vertices = Annotated[int | None, Option(help="The size of search questions.")]
 
 def read_sized_task(name: str | None, vertices: int | None) -> "TaskChoice":
     """The task that `--task` and `--vertices` describe. A size alone means the search task."""
-    if vertices is None or (name and is_task_file(name)):
+    if vertices is None:
         return read_task(name)
+    if name and is_task_file(name):
+        raise InputError(f"--vertices sizes the built-in search task, and not {name}.")
     return interp.get_task(name or "search", vertices=vertices)
 
 

@@ -63,3 +63,8 @@ def test_a_pair_models_logit_difference_is_split_for_each_question():
     assert split.at(batch=1).equal(interp.logit_by_layer(model, toks[1], 2, 4).values)
     with pytest.raises(LabelError, match="vertex 3"):
         split_logit(family, toks, 3, 4, toks.shape[1] - 1)
+
+
+def test_no_vertex_is_left_to_be_the_rival(propagator):
+    with pytest.raises(InputError, match="Name one as versus"):
+        interp.walk_attribution(propagator, "E 1 2 Q 1 2 P 1", target=1)

@@ -145,3 +145,9 @@ pieces = st.sampled_from(
 def test_fuzzed_text_is_read_or_refused(text, start):
     with contextlib.suppress(InterpError):
         assert parse_graph(text, start, start and "2").answers
+
+
+def test_long_numbers_are_not_cut_into_one_vertex():
+    first, second = 10**19 + 1, 10**19 + 2
+    with pytest.raises(InputError, match="at most 18 digits"):
+        parse_graph(f"E 1 {first} E {second} 3 Q 1 3 P 1")

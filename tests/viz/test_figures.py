@@ -135,3 +135,8 @@ def test_the_explorer_runs_a_transformer_that_records_no_task():
     view = interp.explore(model, "E 1 2 E 2 3 E 1 4 Q 1 3 P 1", task=task)
     view.drive()
     assert "Arrived in 2 steps" in view.status.value
+
+
+def test_a_marked_pair_must_be_in_the_graph():
+    with pytest.raises(InputError, match="Unknown vertex 9"):
+        interp.plot_graph("E 1 2 Q 1 2 P 1", marked=[(1, 9)])

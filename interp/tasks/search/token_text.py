@@ -40,7 +40,10 @@ def parse_token_text(text: str) -> TokenText:
     path: list[int] = []
     for group in _GROUP.finditer(_PADDING.sub(" ", text)):
         marker = group["marker"].upper()
-        numbers = [int(word[:MAX_DIGITS]) for word in group["numbers"].split()]
+        words = group["numbers"].split()
+        if any(len(word) > MAX_DIGITS for word in words):
+            raise InputError(f"A vertex's number in token text has at most {MAX_DIGITS} digits.")
+        numbers = [int(word) for word in words]
         if marker == "E" and len(numbers) == 2 and not query:
             edges.append(numbers)
         elif marker == "Q" and len(numbers) == 2 and not query:

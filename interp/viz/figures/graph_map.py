@@ -4,6 +4,7 @@ Points are complex numbers here, x + iy, so multiplying by `1j` turns through a 
 Lengths are in the layout's units, in which neighbours are about 1 apart, and sizes are in pixels.
 """
 
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,7 @@ import networkx as nx
 import numpy as np
 import plotly.graph_objects as go
 
+from interp.errors import unknown
 from interp.tasks.inputs import Inputs
 from interp.tasks.search.question import Edge, Question
 from interp.viz.figures.graph_layout import Places, lay_out
@@ -75,6 +77,9 @@ def plot_graph(
         A plotly figure.
     """
     question = Question.of(question)
+    for vertex in itertools.chain(*marked, *closed):
+        if vertex not in question.vertices:
+            raise unknown("vertex", vertex, question.vertices)
     picture = GraphMap(
         question,
         lay_out(question),
