@@ -60,7 +60,8 @@ def unknown(kind: str, given: object, known: Iterable[object]) -> LabelError:
     """
     choices = [str(choice) for choice in known]
     nearest = difflib.get_close_matches(str(given), choices[:SEARCHED_CHOICES], n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    is_number = isinstance(given, int)  # -1 is not a misspelling of 1.
+    hint = f" Did you mean {nearest[0]!r}?" if nearest and not is_number else ""
     listed = ", ".join(choices[:SHOWN_CHOICES])
     if len(choices) > SHOWN_CHOICES:
         listed += f" and {len(choices) - SHOWN_CHOICES:,} more"

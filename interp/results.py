@@ -129,6 +129,7 @@ class Labelled(Result):
         """Bars for one axis, a heatmap for two, and a grid of heatmaps for three.
 
         Args:
+            *args: None here. A subclass with a figure of its own has other options.
             **labels: A label for each axis to fix first, as in `at`.
         """
         return self._figure(*args, **labels)

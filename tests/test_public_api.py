@@ -57,7 +57,7 @@ def test_a_result_gives_its_fields_an_example_and_the_options_of_its_plot(name):
     assert {x for x in fields if not x.startswith("_")} <= described(kind, "Attributes")
     assert ">>> " in kind.__doc__
     assert kind.plot is not Result.plot and kind.plot.__doc__
-    assert described(kind.plot, "Args") == parameters(kind.plot) - {"args"}
+    assert described(kind.plot, "Args") == parameters(kind.plot)
     assert issubclass(kind, Labelled) or "args" not in parameters(kind.plot)
 
 

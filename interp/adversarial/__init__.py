@@ -1,3 +1,5 @@
 """Where a model breaks: search, shrinking, explanation, exhaustive verification and hardening."""
 
-import interp.circuits.splits  # noqa: F401  # Registers a split that `explain_failure` can use.
+# These register what `explain_failure` and `overload=` do for a built-in family.
+import interp.adversarial.guidance
+import interp.circuits.splits  # noqa: F401

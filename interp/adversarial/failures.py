@@ -108,7 +108,7 @@ def without_tail(
     task = family.require_task()
     short = toks[: max(position + 1, len(goal.prefix))]
     may_cut = (
-        len(short) < len(toks)
+        family.sizes.shortest <= len(short) < len(toks)
         and family.is_causal
         and len(task.alphabet) > 0
         and goal.allows(short[None])

@@ -31,7 +31,7 @@ VERIFIED_INPUTS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FineTuning(Recipe):
+class FineTuning(Recipe):
     """Trains a copy of `model`, with the `hard` inputs mixed into its batches."""
 
     model: Model = field(repr=False)
@@ -141,7 +141,7 @@ def harden(
         hard.extend(failure.toks[0] for failure in found)
         if done == rounds or not hard:
             break
-        recipe = _FineTuning(
+        recipe = FineTuning(
             task=task, model=model, hard=hard, steps=steps, rate=rate, warmup=WARMUP_STEPS
         )
         model = train(recipe, seed + done, device=family.device, progress=progress)

@@ -84,7 +84,7 @@ class Verification(Result):
         lengths = self.lengths["length"].tolist()
         if len(lengths) == lengths[-1]:
             return f"up to length {lengths[-1]}"
-        return f"of length {', '.join(map(str, lengths))} (the task labels no others)"
+        return f"of length {', '.join(map(str, lengths))} (no others can be judged)"
 
     def to_frame(self) -> pd.DataFrame:
         return self.lengths.copy()

@@ -8,7 +8,7 @@ import torch
 from interp.adversarial.evolution import Population
 from interp.adversarial.failures import Failure, Failures, judge_each
 from interp.adversarial.goals import Constraint, make_goal
-from interp.adversarial.guidance import overloading
+from interp.adversarial.starts import overloading
 from interp.errors import TooLargeError, require_count
 from interp.models.batching import RUNS_PER_INPUT, require_rows_alike
 from interp.models.family import Family, Model, TaskChoice, family_of
@@ -93,9 +93,7 @@ def find_adversarial(
     population = Population(family, wanted, budget - sum(overheads), generator)
     n_random = int(EXPLORE * budget)
     if overload is not None:
-        population.try_out(
-            overloading(family.model, task, overload, overheads.probes, n_random + 1, generator)
-        )
+        population.try_out(overloading(family, overload, overheads.probes, n_random + 1, generator))
     if start is not None:
         for chunk in task_inputs(family, task, start, labelled=False).chunks():
             population.try_beginnings(chunk.toks)

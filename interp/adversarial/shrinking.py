@@ -53,7 +53,7 @@ def _simpler_failure(family: Family, failure: Failure) -> Failure | None:
 
 
 def _candidates(family: Family, failure: Failure) -> Iterator[Tensor]:
-    """The inputs one step simpler that the goal allows and the task can label."""
+    """The inputs one step simpler that the goal allows, the model reads and the task labels."""
     task = failure.task
     toks = failure.toks[0]
     short = without_tail(family, failure.goal, toks, failure.position)
@@ -62,7 +62,7 @@ def _candidates(family: Family, failure: Failure) -> Iterator[Tensor]:
 
     has_labels: dict[int, bool] = {}  # By length.
     for candidate in task.simplify(toks):
-        if not failure.goal.allows(candidate[None]):
+        if len(candidate) < family.sizes.shortest or not failure.goal.allows(candidate[None]):
             continue
         if len(candidate) not in has_labels:
             has_labels[len(candidate)] = task.labelling_fault(candidate[None]) is None

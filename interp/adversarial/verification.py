@@ -67,7 +67,7 @@ def verify(
         The number of failures at each length, the worst few of them, and the smallest margin.
     """
     family = family_of(model, task)
-    lengths = _lengths_to_run(family.require_task(), max_len)
+    lengths = _lengths_to_run(family, max_len)
     arbiter = arbiter_of(family)
     plain = plain_enumerator(family, arbiter, lengths, max_len)
     quick = with_shortcuts(plain, family, arbiter, max_len)
@@ -96,8 +96,9 @@ def verify_if_possible(model: Model, task: Task, max_len: int) -> Verification |
         return None
 
 
-def _lengths_to_run(task: Task, max_len: int) -> tuple[int, ...]:
-    """Those up to `max_len` at which the task has labels."""
+def _lengths_to_run(family: Family, max_len: int) -> tuple[int, ...]:
+    """Those up to `max_len` that the model reads, and at which the task has labels."""
+    task = family.require_task()
     require_count("max_len", max_len)
     if not task.alphabet:
         raise UnsupportedError(f"Inputs of {task.name} cannot be listed. Use find_adversarial.")
@@ -108,7 +109,10 @@ def _lengths_to_run(task: Task, max_len: int) -> tuple[int, ...]:
         )
     if count_inputs(task, range(1, max_len + 1)) > MAX_INPUTS:
         raise TooLargeError(f"max_len={max_len} means more than {MAX_INPUTS:,} inputs. Lower it.")
-    lengths = task.valid_lengths(max_len)
+    least = family.sizes.shortest - len(task.prefix)
+    if max_len < least:
+        raise NothingToJudge(f"The model reads no input that short. Pass max_len={least} or more.")
+    lengths = tuple(length for length in task.valid_lengths(max_len) if length >= least)
     if not lengths:
         fault = task.labelling_fault(task.uniform(2, max_len, torch.Generator().manual_seed(0)))
         raise NothingToJudge(f"{fault} Pass max_len={room}.")

@@ -2,6 +2,11 @@
 
 Mixing positions commutes with mixing features. So the direction being read is pulled back along
 a path first, and only those few columns are carried forward: nothing is decomposed in d_model.
+
+Take the path 0.1->1.2, read along W_U. Its last head is *opened*: W_U is pulled back through that
+head's W_O and W_V, which gives a direction in the stream before layer 1. There, head 0.1's output
+is read along the new direction. That is carried along the attention of 1.2, and is the term. While
+we are inside 1.2, the *ending* is (1.2,): the part of each path that is still to come.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -36,7 +41,8 @@ REMAINDER = None
 """In place of a path, for the sum of all those that were not asked for."""
 ByPath = dict[Path | None, Tensor]
 CHANGED_BY_A_HOOK = 1 / 8
-"""The share of the tolerance above which a head's output counts as overwritten."""
+"""The share of the tolerance above which a head's output counts as overwritten. It is small, so
+that changes which are let pass cannot add up to a sum that fails its check."""
 
 
 def nodes_of(family: TransformerFamily, folded: Folded, below: int | None = None) -> list[Node]:
@@ -73,7 +79,13 @@ class Trace:
         self._patterns = [self._at(Hook.PATTERN, layer).to(folded.W_E) for layer in folded.layers]
         self._z = [self._at(Hook.Z, layer) for layer in folded.layers]
         self._unbiased_z: dict[int, Tensor] = {}
-        self.sources = self._find_sources()
+        self.sources: dict[Path, Tensor] = {(): self._embeddings()}
+        for node in nodes_of(self.family, folded):
+            layer = folded.layers[node.layer]
+            if node.kind is Kind.MLP:
+                self.sources[(node,)] = self._at(Hook.MLP_OUT, layer)
+            elif node.kind is Kind.HOOK:
+                self.sources[(node,)] = self._cut_overwritten_heads(layer)
         if self.family.hooks.users_places:
             for layer in folded.layers:
                 what = f"The paths through layer {layer.index}"
@@ -94,16 +106,6 @@ class Trace:
     def _at(self, hook: Hook, layer: Layer) -> Tensor:
         return self.activations[hook.at(layer.index)]
 
-    def _find_sources(self) -> dict[Path, Tensor]:
-        layers = self.folded.layers
-        sources: dict[Path, Tensor] = {(): self._embeddings()}
-        for node in nodes_of(self.family, self.folded):
-            if node.kind is Kind.MLP:
-                sources[node,] = self._at(Hook.MLP_OUT, layers[node.layer])
-            elif node.kind is Kind.HOOK:
-                sources[node,] = self._cut_overwritten_heads(layers[node.layer])
-        return sources
-
     def _embeddings(self) -> Stream:
         if self.folded.layers:
             return self._at(Hook.RESID_PRE, self.folded.layers[0])
@@ -121,7 +123,10 @@ class Trace:
         return self._through_heads(layer, self._at(Hook.RESID_PRE, layer))
 
     def _cut_overwritten_heads(self, layer: Layer) -> Stream:
-        """Where a hook changed a head's output, paths through it end and a new one starts."""
+        """Where a hook changed a head's output, paths through it end and a new one starts.
+
+        This zeroes the head's pattern and z there, and returns what the hook wrote.
+        """
         z = self._z[layer.index]
         own = self._own_z(layer)
         threshold = CHANGED_BY_A_HOOK * relative_error(self.family) * largest(own)
@@ -207,6 +212,7 @@ class Trace:
         parts.append(bias)
 
         terms = torch.stack([part[:, positions] for part in parts])
+        # Dividing by a scale for each column is several times faster than broadcasting one.
         terms /= self.scales[below][:, positions].repeat(1, 1, reader.n_outputs)
         terms[-1] += reader.b
         return terms

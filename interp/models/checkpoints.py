@@ -11,11 +11,13 @@ from torch import Tensor
 
 from interp.errors import CheckpointError, InputError
 from interp.files import PathLike, write_atomically
+from interp.models.copies import same_predictions
 from interp.models.family import FAMILIES, Family, Header, Model, TaskChoice, Weights, family_of
 from interp.models.records import record_of, update_record
 from interp.tasks import get_task
 
 FORMAT_VERSION = 1
+RESERVED_KEYS = {"format", "kind", "task", "training", "assumed"}
 
 
 def save_model(model: Model, path: PathLike, *, task: TaskChoice = None) -> Path:
@@ -59,6 +61,8 @@ def describe(model: Model) -> tuple[Header, Weights]:
     family = family_of(model)
     record = record_of(model)
     own_part, weights = family.describe()
+    for key in own_part.keys() & RESERVED_KEYS:
+        raise CheckpointError(f"its family describes it under {key!r}, which the format uses.")
     header = {
         "kind": family.checkpoint_kind,
         **own_part,
@@ -91,7 +95,12 @@ def describe_whole(family: Family) -> tuple[Header, Weights]:
     rebuilt = family_of(rebuild(header, weights))
     if family.hooks.users_classes() != rebuilt.hooks.users_classes():
         raise CheckpointError("it has modules of your own, whose code a file cannot hold.")
-    family.require_same(rebuilt)
+    if rebuilt.dtype != family.dtype:
+        raise CheckpointError(f"its family rebuilds it in {rebuilt.dtype}, not {family.dtype}.")
+    if not same_predictions(family, rebuilt):
+        raise CheckpointError(
+            "it has a feature that the format does not record: a copy gives other probabilities."
+        )
     return header, weights
 
 

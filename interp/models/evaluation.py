@@ -108,6 +108,8 @@ def evaluate(
     """
     family = family_of(model, task)
     task = family.require_task()
+    if "toks" in choices:
+        raise InputError("evaluate takes your own inputs as data=.")
     if data is None:
         batch = Batch.of(task.sample(size, seed).toks)
         test_sets = task.test_sets(size, seed, **choices)

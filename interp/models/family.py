@@ -52,12 +52,14 @@ class Sizes(NamedTuple):
         outputs: How many logits it gives for an answer.
         positions: The most tokens in one input.
         width: The numbers that it holds for each token, by which batches are cut into chunks.
+        shortest: The fewest tokens in one input, for a model that cannot read short ones.
     """
 
     tokens: int
     outputs: int
     positions: int
     width: int
+    shortest: int = 1
 
 
 class Run(NamedTuple):
@@ -90,7 +92,9 @@ class Family(ABC):
     advice: ClassVar[str] = "evaluate, patch and find_adversarial"
     """The tools to suggest, when one that is for another family is called."""
     answers_once: ClassVar[bool] = False
-    """Whether there are logits at the last position only."""
+    """Whether it answers at the last position only. Its logits may then be `[batch, output]`."""
+    works_in_place: ClassVar[bool] = True
+    """Whether its pass may overwrite an activation after the hook, so that ours must be copies."""
     private_axes: ClassVar[tuple[str, ...]] = ()
     """Axes of a site whose entries stand for other things in each input, as a graph's vertices."""
 
@@ -175,6 +179,10 @@ class Family(ABC):
                 f"The input has {batch.length} tokens, and the model reads at most "
                 f"{self.sizes.positions}."
             )
+        if (least := int(batch.lengths.min())) < self.sizes.shortest:
+            raise InputError(
+                f"An input has {least} tokens, and the model reads at least {self.sizes.shortest}."
+            )
 
     def vocabulary(self) -> Vocabulary:
         """The text of the input tokens."""
@@ -218,7 +226,16 @@ class Family(ABC):
         self, toks: Int[Tensor, "batch pos"], **options: Any
     ) -> Float[Tensor, "batch answering out"]:
         """One forward pass. The positions that have logits are always the last ones."""
-        return self.model(toks, **options)
+        logits = self.model(toks, **options)
+        if self.answers_once:
+            logits = logits.reshape(len(toks), -1, logits.shape[-1])[:, -1:]
+        expected = [len(toks), 1 if self.answers_once else toks.shape[1], self.sizes.outputs]
+        if list(logits.shape) != expected:
+            raise UnsupportedError(
+                f"Expected logits of shape {expected}, got {list(logits.shape)}. Check the sizes "
+                f"of {type(self).__name__}, set its answers_once, or give it a `logits` method."
+            )
+        return logits
 
     @contextmanager
     def inspecting(self) -> Iterator[None]:
@@ -233,11 +250,16 @@ class Family(ABC):
             for module in training:
                 module.training = True
 
+    @property
+    def may_overwrite(self) -> bool:
+        """Whether the model or a hook of the user's could change an activation that we keep."""
+        return self.works_in_place or bool(self.hooks.users_places)
+
     @contextmanager
     def recording(self, sites: Collection[Site]) -> Iterator[Activations]:
         """Inspect the model, and keep what a pass inside the block gives at these sites."""
         activations: Activations = {}
-        edits = recorders(sites, activations, copy=bool(self.hooks.users_places))
+        edits = recorders(sites, activations, copy=self.may_overwrite)
         with self.inspecting(), self.hooks.editing(edits):
             yield activations
         for site in sites:
@@ -272,8 +294,14 @@ class Family(ABC):
         return type(self)(in_float64(self.model), self.task)
 
     def strangers(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
-        """As many other inputs that the model can read, to be run beside these."""
+        """As many other inputs. Running these beside them shows whether a hook mixes the rows."""
         return toks.roll(1, dims=1)
+
+    def probe_tokens(self, length: int = 128, rows: int = 4) -> Int[Tensor, "batch pos"]:
+        """A few fixed random inputs, for comparing the model with a copy or a reading of it."""
+        length = max(self.sizes.shortest, min(self.sizes.positions, length))
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(self.sizes.tokens, (rows, length), generator=generator).to(self.device)
 
     # Patching
 
@@ -310,9 +338,6 @@ class Family(ABC):
     def rebuild(cls, header: Header, weights: Weights) -> Model:
         """The model that `describe` described, on the CPU."""
         raise CheckpointError(f"its family, {cls.__name__}, has no `rebuild`.")
-
-    def require_same(self, rebuilt: Self) -> None:  # noqa: B027
-        """Refuse a rebuilt copy that has lost something, where `describe` could miss a feature."""
 
     @classmethod
     def read_config(cls, config: object, fields: Mapping[str, Any]) -> Mapping[str, Any] | None:

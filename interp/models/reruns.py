@@ -89,7 +89,7 @@ class HookedRerun(Rerun):
         readout: Readout,
     ) -> None:
         logits, activations = family.run(toks, sites)
-        logits = _at_every_position(logits, toks.shape[1])
+        logits = at_every_position(logits, toks.shape[1])
         self.largest_logit = largest(logits[:, readout.positions])
         known = {site: activation[None] for site, activation in activations.items()}
         super().__init__(family, toks, readout, readout.narrow(logits)[None], known)
@@ -113,7 +113,7 @@ class HookedRerun(Rerun):
             hooks.editing(self._as_edits(patches, copies)),
         ):
             logits = self.family.logits(self.toks.repeat(copies, 1))
-        logits = self.readout.narrow(_at_every_position(logits, self.toks.shape[1]))
+        logits = self.readout.narrow(at_every_position(logits, self.toks.shape[1]))
         return rearrange(logits, "(copy batch) ... -> copy batch ...", copy=copies)
 
     def _as_edits(self, patches: Patches, copies: int) -> Edits:
@@ -127,7 +127,7 @@ class HookedRerun(Rerun):
         return {site: partial(edit, patch) for site, patch in patches.items()}
 
 
-def _at_every_position(logits: Tensor, length: int) -> Tensor:
+def at_every_position(logits: Tensor, length: int) -> Tensor:
     """A model that answers once has its logits repeated, and only the last are ever read."""
     return logits.expand(-1, length, -1)
 

@@ -14,7 +14,7 @@ from interp.models.vocabulary import Tokens
 from interp.patching.cell_runs import CellExperiment, CellRun
 from interp.patching.cells import At, By, Cells, head_named
 from interp.patching.effects import Effects
-from interp.patching.metrics import Metric, MetricChoice, by_id, make_metric
+from interp.patching.metrics import Metric, MetricChoice, make_metric
 from interp.patching.pairs import read_pair
 from interp.patching.replacements import (
     Donor,
@@ -116,9 +116,7 @@ def patch(
     family = family_of(model, task)
     clean_batch, corrupt_batch = read_pair(family, clean, corrupt)
     cells = Cells(family, clean, clean_batch, site, by, at)
-    target = by_id(target, clean, clean_batch)
-    versus = by_id(versus, clean, clean_batch)
-    measured = make_metric(family, clean_batch, metric, target, versus, position)
+    measured = make_metric(family, clean_batch, metric, target, versus, position, given=clean)
 
     base = corrupt_batch if denoise else clean_batch
     donor = from_inputs(clean_batch if denoise else corrupt_batch, cells.sites)
@@ -179,9 +177,7 @@ def ablate(
     batch = family.read(toks)
     pool = batch if reference is None else family.read(reference)
     cells = Cells(family, toks, batch, site, by, at)
-    target = by_id(target, toks, batch)
-    versus = by_id(versus, toks, batch)
-    measured = make_metric(family, batch, metric, target, versus, position)
+    measured = make_metric(family, batch, metric, target, versus, position, given=toks)
 
     donor = _ablation(family, method, batch, pool, cells, seed)
     cause = f"{method} ablation of {site}"
@@ -216,14 +212,18 @@ def _intervene(
     estimate: bool,
     check: int,
 ) -> ActivationEffects:
-    """Run `base` with each cell in turn taken from `donor`."""
+    """Run `base` with each cell in turn taken from `donor`. `cell_runs` does the replacing."""
     start_rerun = rerunner(family, cells.sites, base.length)
 
     def prepare(parts: list[Part]) -> CellExperiment:
-        reruns = [start_rerun(part.of(base), part.readout) for part in parts]
-        runs = [CellRun(x, donor(x, part), cells) for x, part in zip(reruns, parts, strict=True)]
-        clean = [rerun.logits if base is metric.request.batch else None for rerun in reruns]
-        return CellExperiment(runs, metric, metric.on(parts, clean))
+        """A part is some of the inputs that have one length."""
+        runs = []
+        for part in parts:
+            unpatched = start_rerun(part.of(base), part.readout)
+            replacements = donor(unpatched, part)
+            runs.append(CellRun(unpatched, replacements, cells))
+        clean_logits = [each.run.logits if metric.is_about(base) else None for each in runs]
+        return CellExperiment(runs, metric, metric.on(parts, clean_logits))
 
     effects = sweep(family, metric, prepare, cells.axes, cause, estimate, check)
     return ActivationEffects(**vars(effects), layers=tuple(site.layer for site in cells.sites))

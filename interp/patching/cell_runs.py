@@ -94,12 +94,13 @@ class CellExperiment(Experiment):
             return []
         most_copies = min(each.run.most_copies for each in self.runs)
         starts = self.runs[0].starts(cells)
-        beginnings = self.cells.layer_of(cells) * (int(starts.max()) + 1) + starts
-        cells_each = len(cells) // len(beginnings.unique())
+        layers = self.cells.layer_of(cells).tolist()
+        cells_each = len(cells) // len({*zip(layers, starts.tolist(), strict=True)})
         together = max(1, most_copies // (2 * cells_each))
-        beginnings -= starts % together  # With 3 together, positions 0 1 2 3 4 begin at 0 0 0 3 3.
-        groups = [(beginnings == each).nonzero()[:, 0] for each in beginnings.unique()]
-        return [stack for group in groups for stack in group.split(most_copies)]
+        groups: dict[tuple[int, int], list[int]] = {}
+        for place, beginning in enumerate(zip(layers, (starts // together).tolist(), strict=True)):
+            groups.setdefault(beginning, []).append(place)
+        return [stack for x in groups.values() for stack in torch.tensor(x).split(most_copies)]
 
     def slopes(self, share: float) -> Tensor:
         with torch.enable_grad():

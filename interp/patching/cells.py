@@ -1,9 +1,11 @@
 """The cells of a sweep: which part of which activation each intervention replaces."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from einops import einsum, reduce
 from jaxtyping import Bool, Int
 from torch import Tensor
 
@@ -27,35 +29,41 @@ At = Mapping[str, Any] | None
 class Cells:
     """One cell for each combination of labels on the `by` axes, all within `at`.
 
+    With `site="z", by="head", at={"layer": 1, "position": [2, 3]}` there is a cell for each head.
+    It is *swept* along `head`, *limited* along `head` and `position`, and whole along `channel`.
+
     Where inputs differ in length, a negative position stays negative, and counts from each input's
     own end. A cell leaves alone any input that does not reach its position.
 
     Attributes:
         sites: Those that are patched, with their axes.
         inner: Those axes, which follow the batch. With `layer`, they are all that can be swept.
-        axes: The labels along each `by` axis.
+        axes: The labels along each swept axis.
     """
 
     def __init__(
         self, family: Family, inputs: Inputs, batch: Batch, site: str, by: By, at: At
     ) -> None:
+        at = _with_heads_split(at or {})
         named = _sites_named(family, batch.length, site)
         self._named = list(named)
-        self.inner = named[self._named[0]]
-        labels = _labels(family, inputs, batch, named)
+        layers = _layer_labels(self._named)
+        chosen_layers = _choose("layer", at.get("layer", layers), layers, batch.is_ragged)
+        self.sites = {self._named[i]: named[self._named[i]] for i in chosen_layers.tolist()}
+        inner_labels = _inner_labels(family, inputs, batch, self.sites)
+        self.inner = tuple(inner_labels)
+
+        labels = {"layer": layers, **inner_labels}
         by = _swept_axes(by, labels)
-        at = _with_heads_split(at or {})
         for axis in (*by, *at):
             if axis not in labels:
                 raise unknown(f"axis of {site}", axis, labels)
-
+        self._limited = [axis for axis in self.inner if axis in by or axis in at]
+        # Along every axis, the indices that some cell covers.
         self._chosen = {
             axis: _choose(axis, at.get(axis, known), known, batch.is_ragged)
             for axis, known in labels.items()
         }
-        """The indices that some cell covers, along every axis."""
-        self._limited = [axis for axis in self.inner if axis in by or axis in at]
-        self.sites = {self._named[i]: self.inner for i in self._chosen["layer"].tolist()}
         self.axes: Axes = {axis: _labels_at(self._chosen[axis], labels[axis]) for axis in by}
         self._shape = torch.Size(map(len, self.axes.values()))
         if self._shape.numel() > MAX_CELLS:
@@ -63,9 +71,9 @@ class Cells:
                 f"{self._shape.numel():,} cells are past the limit of {MAX_CELLS:,}. "
                 "Use fewer axes in by=, or narrow them with at=."
             )
+        # Along each swept axis, every cell's index.
         grid = torch.meshgrid([self._chosen[x] for x in self.axes], indexing="ij") if by else ()
         self._places = {axis: x.flatten() for axis, x in zip(self.axes, grid, strict=True)}
-        """Each cell's index along each `by` axis."""
 
     def layer_of(self, cells: Int[Tensor, " cell"]) -> Int[Tensor, " cell"]:
         """A number that two cells share if they patch the same sites."""
@@ -106,16 +114,15 @@ class Cells:
     def totals(self, values: Tensor) -> Tensor:
         """From values `[site, *inner]` to their sum over each cell."""
         sizes = values.shape[1:]
-        order = ["layer", *self.inner]
+        # A family may call an axis anything, so einops is given names of ours.
+        names = {axis: f"axis{i}" for i, axis in enumerate(("layer", *self.inner))}
+        every_axis = " ".join(names.values())
         for axis in self._limited:
-            members = self._one_hot(axis, self._chosen[axis], sizes)
-            if axis not in self.axes:
-                members = members.any(0, keepdim=True)
-            dim = order.index(axis)
-            values = (values.movedim(dim, -1) @ members.T.to(values)).movedim(-1, dim)
-        swept_first = [*self.axes, *(axis for axis in order if axis not in self.axes)]
-        values = values.permute([order.index(axis) for axis in swept_first])
-        return values.reshape(*self._shape, -1).sum(-1)
+            members = self._one_hot(axis, self._chosen[axis], sizes).to(values)
+            kept = every_axis.replace(names[axis], "chosen")
+            values = einsum(values, members, f"{every_axis}, chosen {names[axis]} -> {kept}")
+        swept = " ".join(names[axis] for axis in self.axes)
+        return reduce(values, f"{every_axis} -> {swept}", "sum")
 
     def _one_hot(
         self, axis: str, indices: Int[Tensor, " chosen"], sizes: Sequence[int]
@@ -146,21 +153,53 @@ def _sites_named(family: Family, length: int, name: str) -> dict[Site, tuple[str
     return named
 
 
-def _labels(
+def _layer_labels(sites: Sequence[Site]) -> Sequence[Hashable]:
+    """Their layers; or their names, if the layers would not tell them apart."""
+    layers = [OUTSIDE_THE_LAYERS if site.layer is None else site.layer for site in sites]
+    return layers if len(set(layers)) == len(layers) else [str(site) for site in sites]
+
+
+def _inner_labels(
     family: Family, inputs: Inputs, batch: Batch, sites: Mapping[Site, tuple[str, ...]]
 ) -> dict[str, Sequence[Hashable]]:
-    """Those along every axis of some sites. One run shows their sizes."""
-    site, axes = next(iter(sites.items()))
+    """Those along the axes that some sites share."""
+    first, axes = next(iter(sites.items()))
     longest = batch.toks[batch.lengths.argmax(), None]
     with family.hooks.users_set_aside():  # They may be written for the whole batch.
-        sizes = family.activations(longest, [site])[site].shape[1:]
-        family.require_patchable(longest, site)
-    if len(sizes) != len(axes):
-        raise UnsupportedError(f"{site} has shape {['batch', *sizes]}, but its axes are {axes}.")
-    layers = [OUTSIDE_THE_LAYERS if each.layer is None else each.layer for each in sites]
+        shapes = _shapes(family, longest, sites)
+        family.require_patchable(longest, first)
+    for site, shape in shapes.items():
+        if len(shape) != len(sites[site]):
+            raise UnsupportedError(
+                f"{site} is {['batch', *shape]}, but its axes are {sites[site]}."
+            )
+        if (shape, sites[site]) != (shapes[first], axes):
+            raise InputError(
+                f"{first} and {site} differ in shape, so they cannot be swept together. Give one "
+                "site's full name, or pick its layer with at=."
+            )
     own = family.axis_labels(inputs, batch)
-    inner = {axis: own.get(axis, range(size)) for axis, size in zip(axes, sizes, strict=True)}
-    return {"layer": layers, **inner}
+    return {
+        axis: own.get(axis, range(size)) for axis, size in zip(axes, shapes[first], strict=True)
+    }
+
+
+def _shapes(
+    family: Family, toks: Int[Tensor, "1 pos"], sites: Collection[Site]
+) -> dict[Site, torch.Size]:
+    """Each site's after the batch. A hook that runs twice has no one activation to replace."""
+    shapes: dict[Site, torch.Size] = {}
+
+    def note(site: Site, activation: Tensor) -> None:
+        if site in shapes:
+            raise UnsupportedError(
+                f"{site} runs more than once in a pass. Give each use a hook point of its own."
+            )
+        shapes[site] = activation.shape[1:]
+
+    with family.hooks.editing({site: partial(note, site) for site in sites}):
+        family.activations(toks, sites)
+    return shapes
 
 
 def _swept_axes(by: By, labels: Axes) -> tuple[str, ...]:

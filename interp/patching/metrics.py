@@ -1,10 +1,10 @@
 """The number that an intervention is judged by."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from einops import rearrange
@@ -16,8 +16,10 @@ from interp.models.family import Family
 from interp.models.precision import widened
 from interp.models.readout import Logits
 from interp.models.requests import Averaged, Part, Positions, Request, make_request
+from interp.models.reruns import at_every_position
 from interp.models.scoring import answer_loss, answer_margin
 from interp.models.vocabulary import Tokens
+from interp.results import find_label
 from interp.tasks.base import Task
 from interp.tasks.batch import Batch
 from interp.tasks.inputs import Inputs, NamedInput, is_number
@@ -53,6 +55,10 @@ class Metric(ABC):
     """Whether it cannot be taken a few inputs at a time."""
     has_gradient: ClassVar[bool] = True
 
+    def is_about(self, batch: Batch) -> bool:
+        """Whether these are the clean inputs."""
+        return batch is self.request.batch
+
     @abstractmethod
     def on(self, parts: Sequence[Part], clean: Sequence[Tensor | None]) -> Measure:
         """The measure for a chunk. `clean` has each part's unpatched logits, if at hand."""
@@ -77,13 +83,12 @@ class _Mean(Metric):
         return measure
 
     def _weight_of_a_place(self, length: int) -> float:
-        """Inputs of one length pool their places. Each length weighs as many inputs as it has."""
-        lengths = self.request.batch.lengths
+        """Inputs of one length pool their places, and weigh as many of them as have any."""
         places = self.averaged.places
         if not self.request.batch.is_ragged:
             return 1 / int(places.count_nonzero())
-        takes_part = torch.isin(lengths, lengths[places.any(1)])
-        alike = lengths == length
+        takes_part = places.any(1)
+        alike = takes_part & (self.request.batch.lengths == length)
         share_of_inputs = int(alike.sum()) / int(takes_part.sum())
         return share_of_inputs / max(1, int(places[alike].sum()))
 
@@ -110,8 +115,9 @@ class _Divergence(_Mean):
 
     def _total(self, part: Part, clean: Tensor | None) -> Share:
         if clean is None:
-            logits = self.family.run(part.toks).logits.expand(-1, part.length, -1)
-            clean = part.readout.narrow(logits)
+            clean = part.readout.narrow(
+                at_every_position(self.family.run(part.toks).logits, part.length)
+            )
         counted = self._counted(part)
         log_p = widened(clean).log_softmax(-1)
         p = log_p.exp()
@@ -174,8 +180,16 @@ def make_metric(
     target: Tokens | None = None,
     versus: Tokens | None = None,
     position: Positions | None = None,
+    given: Inputs | None = None,
 ) -> Metric:
-    """The logit of `target`, minus that of `versus`; or else a named metric, or a function."""
+    """The logit of `target`, minus that of `versus`; or else a named metric, or a function.
+
+    `given` is the batch as the user passed it, in case it has names of its own for its answers.
+    """
+    if isinstance(given, NamedInput):
+        ids = given.ids_at(batch.length)
+        target = _id_of(target, ids)
+        versus = _id_of(versus, ids)
     if family.answers_once:
         if position is not None and not (is_number(position) and position == -1):
             raise InputError(f"A {family.name} answers at the last position only, got {position}.")
@@ -196,15 +210,10 @@ def make_metric(
     return _against_answers(name, request, family.require_task())
 
 
-def by_id(answer: Tokens | None, inputs: Inputs, batch: Batch) -> Tokens | None:
-    """A `target` or `versus` as an id, if the input has names of its own for its answers."""
-    if answer is None or not isinstance(inputs, NamedInput):
-        return answer
-    ids = inputs.ids_at(batch.length)
-    for name, token in ids.items():
-        if name == answer:
-            return token
-    raise unknown("name", answer, ids)
+def _id_of(answer: Tokens | None, ids: dict[Hashable, int]) -> int | None:
+    if answer is None:
+        return None
+    return list(ids.values())[find_label("name", cast(Hashable, answer), list(ids))]
 
 
 def _target_logit(request: Request, task: Task | None, has_rival: bool) -> Metric:

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import interp
+from interp.models.copies import same_predictions
 from interp.models.family import family_of
 from interp.models.precision import largest, tolerance
 from interp.models.transformer.architecture import Architecture
 from interp.models.transformer.building import build_transformer
-from interp.models.transformer.copies import probe_tokens, same_predictions
 from tests.architectures.configs import BASE, random_state
 from tests.architectures.families import random_bridge
 from tests.architectures.hook_loops import at
@@ -29,7 +29,7 @@ def with_key_bias(factor, **changes):
 
 def test_a_copy_that_only_rounds_differently_is_the_same():
     original, copy = with_key_bias(HUGE), with_key_bias(-HUGE)
-    toks = probe_tokens(original)
+    toks = original.probe_tokens()
     theirs, ours = (each.run(toks).logits.log_softmax(-1) for each in (original, copy))
     assert largest(ours - theirs) > 2 * tolerance(torch.float32) * largest(theirs)
     assert same_predictions(original, copy)

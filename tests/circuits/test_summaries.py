@@ -181,3 +181,16 @@ def test_lookaheads_are_never_ignored(propagator, model):
     assert groups["lookahead"].tolist() == [0, 3, "random"]
     with pytest.raises(InputError, match="lookaheads chooses"):
         interp.evaluate(model, lookaheads=[2])
+
+
+def test_inputs_without_an_answer_add_no_weight_to_their_length():
+    class NotZero(RunningMax):
+        def counts(self, toks):
+            return toks != 0
+
+    def effect(clean):
+        corrupt = ["2" * len(text) for text in clean]
+        options = {"by": (), "position": -1, "metric": "loss", "task": NotZero()}
+        return interp.patch(random_model(), clean, corrupt, **options).values
+
+    assert_close(effect(["11", "10", "10", "10", "111"]), (effect(["11"]) + effect(["111"])) / 2)

@@ -26,6 +26,7 @@ from interp.tasks.search.layout import size_of
 from interp.tasks.search.task import SearchTask
 
 DEFAULT_VERTICES = 49
+PROBED_VERTICES = 13
 SAMPLED_QUESTIONS = 256
 """How many questions are looked at, to see how many vertices they use."""
 
@@ -36,6 +37,7 @@ class PairFamily(Family):
     name = "pair model"
     advice = "depth_readout, logit_by_layer, witness_tree, walk_attribution and patch"
     answers_once = True
+    works_in_place = False
     private_axes = ("u", "v")
     checkpoint_kind = "pair"
     suffixes = (".json",)
@@ -90,6 +92,10 @@ class PairFamily(Family):
 
     def strangers(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
         return toks  # Rolled tokens would not be a question, so they get only each other.
+
+    def probe_tokens(self, length: int = 0, rows: int = 4) -> Int[Tensor, "batch pos"]:
+        size = self.model.cfg.vertices or PROBED_VERTICES
+        return SearchTask(size).sample(rows).toks.to(self.device)
 
     def axis_labels(self, inputs: Inputs, batch: Batch) -> Mapping[str, Sequence[Hashable]]:
         """A question's own names; or else the ids, if all the questions use the same ones."""

@@ -1,7 +1,7 @@
 """The two steps of attention: where each head looks, and what it fetches from there.
 
 Both go one head at a time, which needs no transposed copies and stays in the CPU's cache. Leading
-axes broadcast, so work that copies of an input have in common is done once.
+axes broadcast (`*#batch`), so work that copies of an input have in common is done once.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ def attention_patterns(
     k: Float[Tensor, "*#batch key _key_head d_head"],
     penalty: Float[Tensor, "_batch query key"],
 ) -> list[Pattern]:
-    """Each head's softmax(q · k / scale + penalty). Any rotation has already been applied."""
+    """Each head's softmax(q · k / scale + penalty).
+
+    The penalty is the mask: −∞ where a key is hidden, and else 0. Any rotation has been applied.
+    """
     batch = _common_batch(q.shape[:-3], k.shape[:-3])
     keys = _by_head(k, batch)
     if len(penalty) > 1:  # Each input has its own mask, which each copy of it needs too.
@@ -40,8 +43,8 @@ def mix_values(
 ) -> Float[Tensor, "... query head d_head"]:
     """`z`: each head's mean of the values, weighted by its attention."""
     values = v.unbind(dim=-2)
-    users = len(patterns) // len(values)
-    mixed = [pattern @ values[head // users] for head, pattern in enumerate(patterns)]
+    group = len(patterns) // len(values)  # This many heads in a row share one set of values.
+    mixed = [pattern @ values[head // group] for head, pattern in enumerate(patterns)]
     return torch.stack(mixed, dim=-2)
 
 

@@ -11,7 +11,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.errors import CheckpointError, InputError, UnsupportedError
+from interp.errors import InputError, UnsupportedError
+from interp.models.copies import same_predictions
 from interp.models.family import Family, Header, Model, Sizes, Weights
 from interp.models.hooks import Activations, Edit, Hooks
 from interp.models.transformer import masks, modules, state_dicts, versions
@@ -23,7 +24,6 @@ from interp.models.transformer.building import (
     weight_shapes,
 )
 from interp.models.transformer.config_fields import IRRELEVANT, fields_of
-from interp.models.transformer.copies import same_predictions
 from interp.models.transformer.exporting import export_transformer
 from interp.models.transformer.interface import PaddingTokenizer, Transformer
 from interp.models.transformer.padding import outside_padding
@@ -42,6 +42,7 @@ class TransformerFamily(Family):
 
     name = "Transformer"
     advice = "dla_by_path, path_merging and patch"
+    works_in_place = False
     checkpoint_kind = "transformer"
     suffixes = (".pt", ".pth")
 
@@ -209,13 +210,6 @@ class TransformerFamily(Family):
         model = build_transformer(architecture, weights)
         masks.attach_masks(model, [masks.Mask(**mask) for mask in header.get("masks", ())])
         return model
-
-    def require_same(self, rebuilt: Self) -> None:
-        if not same_predictions(self, rebuilt):
-            raise CheckpointError(
-                "it has a feature that the format does not record: a copy gives other "
-                "probabilities."
-            )
 
     @classmethod
     def read_config(cls, config: object, fields: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -271,3 +271,7 @@ class Folded:
     ) -> Float[Tensor, "_batch pos pos"]:
         """What is added to a layer's scores `[query, key]`: −∞ where the key is hidden."""
         return torch.where(self.hidden(layer, toks)[:, 0], -torch.inf, 0).to(self.W_E)
+
+    def penalties(self, toks: Int[Tensor, "batch pos"]) -> list[Tensor]:
+        """Every layer's `penalty`."""
+        return [self.penalty(layer.index, toks) for layer in self.layers]

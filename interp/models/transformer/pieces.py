@@ -23,7 +23,6 @@ from interp.models.transformer.attention import (
     stack_heads,
 )
 from interp.models.transformer.config_fields import Piece
-from interp.models.transformer.copies import probe_tokens
 from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folded import Folded, Layer
 from interp.models.transformer.folding import PROBE_LENGTH, fold
@@ -74,7 +73,7 @@ def find_obstacle(
     if not pieces:
         return None
     with family.hooks.users_set_aside():
-        return find_mismatch(family, folded, pieces, probe_tokens(family, probe, rows=1))
+        return find_mismatch(family, folded, pieces, family.probe_tokens(probe, rows=1))
 
 
 def find_mismatch(

@@ -9,11 +9,12 @@ from torch import Tensor
 from interp.models.exactness import agree
 from interp.models.hooks import Activations
 from interp.models.readout import Logits, Readout
-from interp.models.reruns import HookedRerun, Patches, Rerun, StartRerun, at_positions, rerunner
+from interp.models.reruns import HookedRerun, Patches, Rerun, StartRerun, rerunner
 from interp.models.transformer.attention import largest_score
 from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folded import Folded
-from interp.models.transformer.forward import Pass, moved
+from interp.models.transformer.forward import Pass
+from interp.models.transformer.resuming import ResumedPass, moved
 from interp.models.transformer.sites import Hook
 from interp.models.transformer.trust import fast_weights
 from interp.sites import Site
@@ -32,7 +33,7 @@ class FastRerun(Rerun):
         self.folded = folded
         self.unembed = folded.unembed.columns(own.readout.columns)
         sites = [hook.at(layer.index) for layer in folded.layers for hook in RESUMABLE]
-        self.first_pass = Pass.from_tokens(folded, own.toks, keep=sites)
+        self.first_pass = Pass(folded, folded.penalties(own.toks), keep=sites)
         final = self.first_pass.stream_after(folded.embed(own.toks)[None])
         logits = self.unembed(final[:, :, own.readout.positions])
         super().__init__(own.family, own.toks, own.readout, logits, self.first_pass.kept)
@@ -85,21 +86,11 @@ class FastRerun(Rerun):
         if self.folded.causal and positions.start >= wanted.stop:  # No answer can see the patch.
             return self.logits.expand(copies, -1, -1, -1)
 
-        stages = [early or {}, patches]
-        first_layer = min(site.layer or 0 for stage in stages for site in stage)
-        resumed = Pass(
-            self.folded,
-            self.first_pass.penalties,
-            positions,
-            known=self.known,
-            stages=stages,
-            last_position=self.readout.position,
-            is_new=False,
+        resumed = ResumedPass(
+            self.first_pass, [early or {}, patches], positions, self.readout.position
         )
-        resid = at_positions(self.known[Hook.RESID_PRE.at(first_layer)], positions)
-        logits = self.unembed(resumed.stream_after(resid, first_layer))
-        if resumed.positions != wanted:
-            logits = moved(logits, resumed.positions, wanted, self.logits)
+        final = resumed.run()
+        logits = moved(self.unembed(final), resumed.positions, wanted, self.logits)
         return logits.expand(copies, -1, -1, -1)
 
 

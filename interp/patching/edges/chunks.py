@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp.models.requests import Part
 from interp.patching.edges.runs import WiredModel, WiredRun
-from interp.patching.edges.wiring import Weights, Wiring
+from interp.patching.edges.wiring import EdgeWeights, Wiring
 from interp.patching.metrics import Metric
 from interp.patching.sweeps import Experiment, gradients
 from interp.sites import Site
@@ -46,12 +46,12 @@ class WiredChunk:
             WiredRun(setup.wired, part.of(setup.base), part.of(setup.donor), part.readout, sources)
             for part in parts
         ]
-        is_clean = setup.base is self.metric.request.batch
+        is_clean = self.metric.is_about(setup.base)
         self.measure = self.metric.on(
             parts, [x.run.logits if is_clean else None for x in self.runs]
         )
 
-    def value(self, weights: Weights) -> Float[Tensor, " copy"]:
+    def value(self, weights: EdgeWeights) -> Float[Tensor, " copy"]:
         """The chunk's share of the metric, for each copy's weights on the edges."""
         return self.measure([run.logits(weights) for run in self.runs])
 

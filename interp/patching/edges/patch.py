@@ -15,7 +15,7 @@ from interp.patching.edges.chunks import EdgeExperiment, EdgeSetup
 from interp.patching.edges.runs import WiredModel
 from interp.patching.edges.wiring import Wiring
 from interp.patching.effects import Effects
-from interp.patching.metrics import MetricChoice, by_id, make_metric
+from interp.patching.metrics import MetricChoice, make_metric
 from interp.patching.pairs import read_pair
 from interp.patching.sweeps import CHECKED_CELLS, Chunks, sweep
 from interp.results import Figure
@@ -179,9 +179,7 @@ def _set_up(
 ) -> EdgeSetup:
     clean_batch, corrupt_batch = read_pair(family, clean, corrupt)
     wired = WiredModel(family, clean_batch.length)
-    target = by_id(target, clean, clean_batch)
-    versus = by_id(versus, clean, clean_batch)
-    measured = make_metric(family, clean_batch, metric, target, versus, position)
+    measured = make_metric(family, clean_batch, metric, target, versus, position, given=clean)
     if denoise:
         return EdgeSetup(wired, measured, base=corrupt_batch, donor=clean_batch)
     return EdgeSetup(wired, measured, base=clean_batch, donor=corrupt_batch)

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.models.exactness import require_agreement
@@ -20,13 +20,13 @@ from interp.models.reruns import at_positions
 from interp.models.transformer.config_fields import Piece
 from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folding import fold
-from interp.models.transformer.forward import moved
 from interp.models.transformer.pieces import find_mismatch, find_obstacle, refuse
 from interp.models.transformer.reruns import fastest_rerun
+from interp.models.transformer.resuming import moved
 from interp.models.transformer.sites import Hook, stream_sites
 from interp.models.transformer.trust import allows_fast_pass
 from interp.nodes import Kind
-from interp.patching.edges.wiring import Weights, Wiring
+from interp.patching.edges.wiring import EdgeWeights, Wiring
 from interp.sites import Site
 
 READERS = (Piece.QUERIES_AND_KEYS, Piece.VALUES, Piece.MLP)
@@ -77,20 +77,20 @@ class WiredRun:
 
     def __init__(
         self,
-        wired: WiredModel,
+        model: WiredModel,
         base: Int[Tensor, "batch pos"],
         donor: Int[Tensor, "batch pos"],
         readout: Readout,
         sources: Collection[Site],
     ) -> None:
-        self.folded = wired.folded
-        self.wiring = wired.wiring
-        fast = wired.folded if wired.is_fast else None
-        self.run = fastest_rerun(wired.family, fast, self.wiring.writers_at, base, readout)
+        self.folded = model.folded
+        self.wiring = model.wiring
+        fast = model.folded if model.is_fast else None
+        self.run = fastest_rerun(model.family, fast, self.wiring.writers_at, base, readout)
         if not self.run.is_fast:
-            wired.check_own_pass(base, donor)
+            model.check_own_pass(base, donor)
         self.positions = self._positions_that_can_change(base, donor)
-        self.corrupt = self.run.adopted(wired.family.activations(donor, sources))
+        self.corrupt = self.run.adopted(model.family.activations(donor, sources))
         self.donate(self.corrupt)
 
     def _positions_that_can_change(self, base: Tensor, donor: Tensor) -> range:
@@ -121,13 +121,13 @@ class WiredRun:
             self._settled[site, positions] = self.differences(site, positions, unpatched)
         return self._settled[site, positions]
 
-    def logits(self, weights: Weights) -> Logits:
+    def logits(self, weights: EdgeWeights) -> Logits:
         """One copy of the inputs for each set of weights on the edges."""
-        if not weights.requires_grad and not weights.any():
+        if not _in_use(weights).any():
             return self.run.logits.expand(len(weights), -1, -1, -1)
         return _EdgePatches(self, weights).run()
 
-    def activation(self, weights: Weights, site: Site) -> Tensor:
+    def activation(self, weights: EdgeWeights, site: Site) -> Tensor:
         """What the writers at one site give, once these edges into them are patched."""
         patches = _EdgePatches(self, weights)
         patches.run(also=[site])
@@ -135,14 +135,20 @@ class WiredRun:
         return moved(activation, held, range(self.run.toks.shape[1]), self.run.known[site])
 
 
+def _in_use(weights: EdgeWeights) -> Bool[Tensor, "copy writer reader"]:
+    """The edges that are patched. For a gradient, all are, even those with a weight of 0."""
+    return torch.ones_like(weights, dtype=torch.bool) if weights.requires_grad else weights != 0
+
+
 class _EdgePatches:
     """The patches of one run, and the activations that they have seen so far."""
 
-    def __init__(self, wired: WiredRun, weights: Weights) -> None:
-        self.wired = wired
-        self.wiring = wiring = wired.wiring
+    def __init__(self, inputs: WiredRun, weights: EdgeWeights) -> None:
+        self.inputs = inputs
+        self.wiring = wiring = inputs.wiring
         self.weights = weights
-        used = wiring.possible if weights.requires_grad else weights.any(0).cpu()
+        self.in_use = _in_use(weights) & wiring.possible.to(weights.device)
+        used = self.in_use.any(0).cpu()
         used_readers = used.any(0).nonzero()[:, 0].tolist()
 
         self.sources: dict[Site, list[Site]] = {}
@@ -156,9 +162,10 @@ class _EdgePatches:
         self._differences: dict[tuple[Site, range], Tensor] = {}
 
     def run(self, also: Collection[Site] = ()) -> Logits:
+        """A reader is patched before any hook of the user's on it, and a writer is noted after."""
         patches = {site: partial(self._patch, site) for site in self.sources}
         notes = {site: partial(self._note, site) for site in {*self._needed(), *also}}
-        return self.wired.run(notes, len(self.weights), self.wired.positions, early=patches)
+        return self.inputs.run(notes, len(self.weights), self.inputs.positions, early=patches)
 
     def _needed(self) -> set[Site]:
         """The sites whose present values the patches read."""
@@ -169,8 +176,8 @@ class _EdgePatches:
         return needed
 
     def _note(self, site: Site, activation: Tensor, positions: range) -> None:
-        could_be_overwritten = bool(self.wired.run.family.hooks.users_places)
-        self.seen[site] = (activation.clone() if could_be_overwritten else activation), positions
+        kept = activation.clone() if self.inputs.run.family.may_overwrite else activation
+        self.seen[site] = kept, positions
 
     def _present(self, site: Site, positions: range) -> Tensor:
         activation, held = self.seen[site]
@@ -185,19 +192,22 @@ class _EdgePatches:
         if first.kind is Kind.LOGITS:
             return own + change[:, 0]
 
-        layer = self.wired.folded.layers[first.layer]
+        layer = self.inputs.folded.layers[first.layer]
         stream = self._present(Hook.RESID_PRE.at(layer.index), positions)
         if first.kind is Kind.MLP and layer.mlp is not None:
             if not layer.parallel:
                 stream = stream + self._present(Hook.ATTN_OUT.at(layer.index), positions)
             return self._reread(layer.mlp, own, stream, change[:, 0])
 
-        new = own.expand(len(chosen), -1, -1, -1, -1).clone()
-        by_head = rearrange(new, "copy batch pos head d_head -> copy head batch pos d_head")
+        # Each copy replaces its own `chosen` heads, and keeps the others.
+        by_head = rearrange(own, "copy batch pos head d_head -> copy head batch pos d_head")
+        by_head = by_head.expand(len(chosen), -1, -1, -1, -1)
         places = self._copies(), chosen
         read = partial(layer.read, first.kind, heads=chosen)
-        by_head[places] = self._reread(read, by_head[places], stream[:, None], change)
-        return new
+        new = by_head.index_put(
+            places, self._reread(read, by_head[places], stream[:, None], change)
+        )
+        return rearrange(new, "copy head batch pos d_head -> copy batch pos head d_head")
 
     def _copies(self) -> Int[Tensor, "copy 1"]:
         return torch.arange(len(self.weights), device=self.weights.device)[:, None]
@@ -207,8 +217,9 @@ class _EdgePatches:
 
         Copies have equally many, so some have unpatched ones among theirs, which stay as they are.
         """
-        is_patched = self.weights[:, :, readers].detach().any(1) | self.weights.requires_grad
-        return is_patched.byte().topk(int(is_patched.sum(1).max())).indices
+        is_patched = self.in_use[:, :, readers].any(dim=1)
+        patched_first = is_patched.argsort(dim=1, descending=True, stable=True)
+        return patched_first[:, : int(is_patched.sum(1).max())]
 
     def _change_of_input(
         self, site: Site, readers: Int[Tensor, "copy reader"], positions: range
@@ -223,17 +234,17 @@ class _EdgePatches:
 
     def _differences_at(self, site: Site, positions: range) -> Differences:
         if site in self.settled:
-            return self.wired.settled_differences(site, positions)
+            return self.inputs.settled_differences(site, positions)
         if (site, positions) not in self._differences:
             present = self._present(site, positions)
-            self._differences[site, positions] = self.wired.differences(site, positions, present)
+            self._differences[site, positions] = self.inputs.differences(site, positions, present)
         return self._differences[site, positions]
 
     def _reread(
         self, read: Callable[[Tensor], Tensor], own: Tensor, stream: Tensor, change: Tensor
     ) -> Tensor:
         """What a reader gives once its input is changed, where it gave `own` before."""
-        if self.wired.run.is_fast:
+        if self.inputs.run.is_fast:
             return read(stream + change)
         # The model rounds in its own way. Adding the difference keeps that out of the effect.
         return own + (read(stream + change) - read(stream))

@@ -14,7 +14,7 @@ from interp.models.transformer.sites import SIDE_HOOKS, Hook
 from interp.nodes import SIDES, Kind, Node, join_labels, split_label
 from interp.sites import Site
 
-Weights = Float[Tensor, "copy writer reader"]
+EdgeWeights = Float[Tensor, "copy writer reader"]
 """How far each edge is patched, from 0 to 1."""
 
 
@@ -95,7 +95,7 @@ class Wiring:
             for w in range(self.upstream[r])
         }
 
-    def weights(self, sets: Sequence[Sequence[str]], like: Tensor) -> Weights:
+    def weights(self, sets: Sequence[Sequence[str]], like: Tensor) -> EdgeWeights:
         """One copy for each set of edges, in which just those are patched."""
         places = [(copy, *self.edges[edge]) for copy, edges in enumerate(sets) for edge in edges]
         copies, writers, readers = torch.tensor(places, dtype=torch.long).view(-1, 3).T

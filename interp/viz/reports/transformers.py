@@ -11,7 +11,6 @@ from interp.circuits.ov import full_ov_circuits
 from interp.circuits.qk import full_qk_circuits
 from interp.explanations.roles import head_roles
 from interp.graphs.merging import path_merging
-from interp.models.transformer.copies import probe_tokens
 from interp.models.transformer.family import TransformerFamily
 from interp.patching.edges.patch import patch_edges
 from interp.viz.explorers.attention import MOST_WEIGHTS, show_attention, weights_per_input
@@ -34,7 +33,7 @@ INPUTS_FOR_MEAN = 200
 PATCHED_INPUTS = 100
 MERGING_QUESTIONS = 48
 
-inputs_without_task.register(TransformerFamily, probe_tokens)
+inputs_without_task.register(TransformerFamily, TransformerFamily.probe_tokens)
 
 
 @describe_model.register

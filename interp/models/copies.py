@@ -1,7 +1,7 @@
-"""Whether a copy of a Transformer, rebuilt or folded, is still the same model."""
+"""Whether a copy of a model, rebuilt or folded, is still the same model."""
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from interp.models.family import Family
@@ -13,13 +13,6 @@ LEAST_TOLERANCE = 1e-5
 """Even in float64, since some models take a step in float32."""
 MOST_MAGNIFIED = 16
 """How many times the usual tolerance rounding may be blamed for, however large it is measured."""
-
-
-def probe_tokens(family: Family, length: int = 128, rows: int = 4) -> Int[Tensor, "batch pos"]:
-    """A few fixed random inputs, for comparing a model with a copy or a reading of it."""
-    shape = (rows, min(family.sizes.positions, length))
-    toks = torch.randint(family.sizes.tokens, shape, generator=torch.Generator().manual_seed(0))
-    return toks.to(family.device)
 
 
 def same_predictions(original: Family, copy: Family) -> bool:
@@ -42,5 +35,6 @@ def same_predictions(original: Family, copy: Family) -> bool:
     return bool(mean_is_rounding and worst_is_rounding)
 
 
-def _log_probabilities(family: Family) -> Float[Tensor, "batch pos out"]:
-    return family.run(probe_tokens(family)).logits.log_softmax(-1).cpu()
+def _log_probabilities(family: Family) -> Float[Tensor, "batch answering out"]:
+    logits = family.run(family.probe_tokens()).logits
+    return logits.log_softmax(-1).nan_to_num(neginf=0).cpu()  # Some outputs may be ruled out.
