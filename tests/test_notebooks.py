@@ -33,7 +33,7 @@ SLIPS = {
     "good_steps": ("while new", "if new", "expected"),
     "same_name_attention": ("[:, toks <= size].mean(1)", ".mean((1, 2))", "name tokens only"),
     "reach": (".cumprod(1)", ".long()", "Stop counting"),
-    "small_failure": ("interp.shrink(model, task, x)", "x", "Shrink it"),
+    "small_failure": ("interp.shrink(model, x)", "x", "Shrink it"),
     "double": (".clamp(max=1)", "", "Clip"),
     "find_children": ("hits * edges[current]", "hits", "your function marks"),
     "layers_needed": ("math.ceil", "math.floor", "Lookahead 3 needs 2"),
