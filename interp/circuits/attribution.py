@@ -19,7 +19,9 @@ from interp.models.requests import Averaged, Positions, Request, is_from_the_end
 from interp.models.transformer.config_fields import Piece
 from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folded import Folded
-from interp.models.transformer.pieces import THROUGH_HEADS, checked_fold
+from interp.models.transformer.folding import fold
+from interp.models.transformer.pieces import THROUGH_HEADS, find_obstacle, refuse
+from interp.models.transformer.trust import Runner
 from interp.models.vocabulary import Tokens, Vocabulary
 from interp.results import Figure, Labelled
 from interp.tasks.batch import Batch
@@ -131,14 +133,12 @@ def dla_by_path(
     request = make_request(family, family.read(toks), target, versus, position)
     reference = _reference(family, request, subtract_mean, position)
     averaged = request.averaged(family.task)
-    longest = max(request.batch.length, reference.batch.length if reference else 0)
 
     with flushing_denormals():
-        pieces = (*THROUGH_HEADS, Piece.UNEMBEDDING)
-        folded = checked_fold(family, "Attribution by path", pieces, longest)
-        paths = _choose_paths(family, folded, request, reference, averaged, max_length, top_k)
+        run = _checked_runner(family, request, reference)
+        paths = _choose_paths(family, run.folded, request, reference, averaged, max_length, top_k)
         leaves_some_out = top_k is not None or max_length is not None
-        splitter = Splitter(family, folded, paths, with_remainder=leaves_some_out)
+        splitter = Splitter(run, paths, with_remainder=leaves_some_out)
         values, total = splitter.attribute(request, reference)
 
     title = f"Attribution of the {'logit' if versus is None else 'logit difference'} by path"
@@ -169,6 +169,20 @@ def _reference(
     if others.length != length:
         raise InputError(f"The inputs for the mean have {others.length} tokens, not {length}.")
     return Request(others, columns=request.columns)
+
+
+def _checked_runner(
+    family: TransformerFamily, request: Request, reference: Request | None
+) -> Runner:
+    """One for all the inputs, once the folded weights are known to give each step of a path."""
+    batch = request.batch
+    if reference is not None and reference is not request:
+        batch = Batch.stack([batch, reference.batch])
+    run = Runner(family, fold(family, batch.length), batch)
+    if not run.is_fast:  # The fast pass has been compared with the model at each of these steps.
+        pieces = (*THROUGH_HEADS, Piece.UNEMBEDDING)
+        refuse("Attribution by path", find_obstacle(family, run.folded, pieces))
+    return run
 
 
 def _choose_paths(

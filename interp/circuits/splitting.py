@@ -11,7 +11,6 @@ from interp.circuits.trace import Terms, Trace
 from interp.limits import chunk_rows
 from interp.models.exactness import require_sum
 from interp.models.requests import Part, Request
-from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folded import Folded
 from interp.models.transformer.trust import Runner
 
@@ -56,11 +55,10 @@ class Mean:
 class Splitter:
     """Its terms are the `paths`, any remainder, and the biases."""
 
-    def __init__(
-        self, family: TransformerFamily, folded: Folded, paths: Sequence[Path], with_remainder: bool
-    ) -> None:
-        self.family = family
-        self.folded = folded
+    def __init__(self, run: Runner, paths: Sequence[Path], with_remainder: bool) -> None:
+        self.run = run
+        self.family = run.family
+        self.folded = run.folded
         self.paths = paths
         self.with_remainder = with_remainder
         self.labels = term_labels(paths, with_remainder)
@@ -88,7 +86,6 @@ class Splitter:
         """For each part, its terms and the logits that they are checked to add up to."""
         unembed = self.folded.unembed.columns(request.columns)
         n_layers = len(self.folded.layers)
-        run = Runner(self.family, self.folded, request.batch)
 
         def most_rows(toks: Tensor) -> int:
             """A trace holds more than a plain run does, so it gets half the rows."""
@@ -96,7 +93,7 @@ class Splitter:
             return max(1, min(self.family.rows_per_chunk(toks) // 2, 2 * chunk_rows(one_input)))
 
         for part in request.parts(most_rows):
-            trace = Trace(run, part.toks)
+            trace = Trace(self.run, part.toks)
             terms = trace.split(
                 n_layers, unembed, self.paths, self.with_remainder, part.readout.positions
             )

@@ -15,10 +15,13 @@ from tests.helpers import VARIANTS, assert_close, each_variant, precision, rando
 
 
 @each_variant
-def test_the_pass_gives_the_models_activations(variant):
-    model, toks = random_model(variant), random_toks()
+@pytest.mark.parametrize("batch", [3, 20], ids=["computed", "first layer looked up"])
+def test_the_pass_gives_the_models_activations(variant, batch):
+    model, toks = random_model(variant), random_toks(batch=batch)
     hooks = Hook.RESID_PRE, Hook.Q, Hook.K, Hook.V, Hook.PATTERN, Hook.Z, Hook.RESID_POST
     sites = [hook.at(layer) for layer in range(model.cfg.n_layers) for hook in hooks]
+    if model.cfg.normalization_type:
+        sites.append(Hook.SCALE.at(0))
     logits, activations = forward(fold(family_of(model)), toks, sites)
     own_logits, cache = model.run_with_cache(toks)
     assert_close(logits, own_logits, precision(variant))

@@ -166,10 +166,9 @@ class Layer:
     def _all_values(self) -> Reader:
         return _side_by_side(self.v)
 
-    def project(self, normalised: Float[Tensor, "*at d_model"]) -> tuple[Tensor, ...]:
-        """The queries, keys and values, each as [..., head, d_head]."""
+    def apart(self, together: Float[Tensor, "*at qkv"]) -> tuple[Tensor, ...]:
+        """What `qkv` gave as the queries, keys and values, each [..., head, d_head]."""
         heads = [self.n_heads, self.n_key_heads, self.n_key_heads]
-        together = self.qkv.after_norm(normalised)
         return together.view(*together.shape[:-1], sum(heads), -1).split(heads, dim=-2)
 
     def values(

@@ -12,6 +12,9 @@ Each block adds to the residual stream x twice:
 
 from collections.abc import Callable, Collection, Sequence
 
+import torch
+import torch.nn.functional as F
+from einops import rearrange, repeat
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -25,12 +28,14 @@ from interp.sites import Site
 
 Stream = Float[Tensor, "_copy batch _pos d_model"]
 """Every activation has these first three axes. There is one copy until patches make them differ."""
+USES_OF_A_TABLE = 2
+"""A table pays once each of its entries is used about this often."""
 
 
 def forward(folded: Folded, toks: Int[Tensor, "batch pos"], sites: Collection[Site] = ()) -> Run:
     """The logits, and the activations at `sites` under TransformerLens's names and shapes."""
     whole = Pass(folded, folded.penalties(toks), keep=sites)
-    final = whole.stream_after(folded.embed(toks)[None])
+    final = whole.stream_of(toks)
     logits = folded.unembed.after_norm(whole.normalised(FINAL_SCALE, folded.unembed.norm, final))
     return Run(logits[0], {site: x[0] for site, x in whole.kept.items()})
 
@@ -51,6 +56,14 @@ class Pass:
         self.penalties = penalties
         self.keep = frozenset(keep)
         self.kept: Activations = {}
+        self._table_rows: Tensor | None = None
+
+    def stream_of(self, toks: Int[Tensor, "batch pos"]) -> Stream:
+        """From the tokens to the stream after the last layer."""
+        batch, length = toks.shape
+        if batch >= USES_OF_A_TABLE * len(self.folded.W_E):
+            self._table_rows = toks[None] * length + torch.arange(length, device=toks.device)
+        return self.stream_after(self.folded.embed(toks)[None])
 
     def stream_after(self, resid: Stream, first_layer: int = 0) -> Stream:
         """From the stream before one layer to the stream after the last."""
@@ -82,7 +95,20 @@ class Pass:
 
     def project(self, layer: Layer, resid: Stream) -> tuple[Tensor, ...]:
         """The queries, keys and values."""
-        return layer.project(self.normalised(Hook.SCALE.at(layer.index), layer.norm, resid))
+        if layer.index == 0 and self._table_rows is not None:
+            return self._look_up(layer, self._table_rows)
+        normalised = self.normalised(Hook.SCALE.at(layer.index), layer.norm, resid)
+        return layer.apart(layer.qkv.after_norm(normalised))
+
+    def _look_up(self, layer: Layer, rows: Int[Tensor, "1 batch pos"]) -> tuple[Tensor, ...]:
+        """The first layer reads only a token and its position, and there are few such pairs."""
+        tokens = torch.arange(len(self.folded.W_E), device=rows.device)
+        every_pair = self.folded.embed(repeat(tokens, "token -> token pos", pos=rows.shape[-1]))
+        table = rearrange(every_pair, "token pos d_model -> (token pos) d_model")
+        if layer.norm is not None:
+            table, scales = normalise_with_scale(layer.norm, table)
+            self.visit(Hook.SCALE.at(0), F.embedding(rows, scales))
+        return layer.apart(F.embedding(rows, layer.qkv.after_norm(table)))
 
     def normalised(self, site: Site, norm: Norm | None, resid: Stream) -> Stream:
         """The stream after a norm, whose scale is shown at `site`."""

@@ -34,7 +34,7 @@ class FastRerun(Rerun):
         self.unembed = folded.unembed.columns(own.readout.columns)
         sites = [hook.at(layer.index) for layer in folded.layers for hook in RESUMABLE]
         self.first_pass = Pass(folded, folded.penalties(own.toks), keep=sites)
-        final = self.first_pass.stream_after(folded.embed(own.toks)[None])
+        final = self.first_pass.stream_of(own.toks)
         logits = self.unembed(final[:, :, own.readout.positions])
         super().__init__(own.family, own.toks, own.readout, logits, self.first_pass.kept)
 

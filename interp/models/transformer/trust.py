@@ -22,11 +22,13 @@ from interp.models.transformer.folded import Folded
 from interp.models.transformer.folding import fold
 from interp.models.transformer.forward import forward
 from interp.models.transformer.pieces import find_obstacle
+from interp.models.transformer.sites import Hook
 from interp.models.transformer.versions import hugging_face_config
 from interp.sites import Site
 from interp.tasks.batch import Batch
 
 CHECKED_ROWS = 16
+CHECKED_HOOKS = (Hook.V, Hook.Z, Hook.RESID_POST)
 
 
 def has_users_code(family: TransformerFamily) -> bool:
@@ -73,14 +75,16 @@ class Runner:
         self._may_split = False
 
     def _matches_model(self) -> bool:
-        """Whether the fast pass gives the model's logits on a spread of rows, of every length."""
+        """Whether the fast pass gives the model's numbers on a spread of rows, of every length."""
+        sites = [hook.at(layer.index) for layer in self.folded.layers for hook in CHECKED_HOOKS]
         sample = self.batch[self.batch.spread(CHECKED_ROWS)]
-        return all(
-            agree(
-                self.family, self._fast(chunk.toks, ()).logits, self.family.run(chunk.toks).logits
-            )
-            for chunk in sample.chunks(self.family.rows_per_chunk)
-        )
+        for chunk in sample.chunks(self.family.rows_per_chunk):
+            ours = self._fast(chunk.toks, sites)
+            theirs = self.family.run(chunk.toks, sites)
+            pairs = [(ours.activations[site], theirs.activations[site]) for site in sites]
+            if not all(agree(self.family, *x) for x in [*pairs, (ours.logits, theirs.logits)]):
+                return False
+        return True
 
     def _fast(self, toks: Int[Tensor, "batch pos"], sites: Collection[Site]) -> Run:
         with flushing_denormals():
