@@ -47,6 +47,7 @@ from .models.predicting import predict as predict
 from .models.predicting import predictions as predictions
 from .models.records import record_of as record_of
 from .models.transformer.masks import Mask as Mask
+from .models.transformer.plain_pytorch import from_pytorch as from_pytorch
 from .patching.activations import ablate as ablate
 from .patching.activations import patch as patch
 from .patching.edges.discovery import find_circuit as find_circuit
