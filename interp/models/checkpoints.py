@@ -16,7 +16,10 @@ from interp.models.family import FAMILIES, Family, Header, Model, TaskChoice, We
 from interp.models.records import record_of, update_record
 from interp.tasks import get_task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format that this release reads."""
+LATER_KEYS = {"hugging_face": 2}
+"""The keys of a header that format 1 lacks, each with the format that brought it."""
 RESERVED_KEYS = {"format", "kind", "task", "training", "assumed"}
 
 
@@ -107,8 +110,13 @@ def describe_whole(family: Family) -> tuple[Header, Weights]:
 def write_tensors(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> Path:
     """Write a file of this format, atomically."""
     packed = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
-    metadata = {"interp": json.dumps({"format": FORMAT_VERSION} | header)}
+    metadata = {"interp": json.dumps({"format": _oldest_format(header)} | header)}
     return write_atomically(path, safetensors.torch.save(packed, metadata))
+
+
+def _oldest_format(header: Header) -> int:
+    """The first format that holds this header, so that every release that can read it will."""
+    return max((LATER_KEYS[key] for key in header if key in LATER_KEYS), default=1)
 
 
 def read_tensors(path: Path) -> tuple[Header, Weights]:

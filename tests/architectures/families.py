@@ -38,10 +38,27 @@ FAMILIES = {
     "StableLM": ("stablelm", GROUPED | {"partial_rotary_factor": 0.5}),
     "Granite": ("granite", GROUPED | {"residual_multiplier": 0.5, "logits_scaling": 2.0}),
 }
+NARROW_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+ONLY_SAVED = {
+    "Cohere": ("cohere", GROUPED),
+    "Falcon": ("falcon", SIZES),
+    "Gemma 3": ("gemma3_text", GROUPED | {"sliding_window": 3}),
+    "GPT-BigCode": ("gpt_bigcode", GPT),
+    "GPT-OSS": ("gpt_oss", GROUPED | {"num_local_experts": 5, "sliding_window": 3}),
+    "Granite MoE": ("granitemoe", GROUPED | {"num_local_experts": 3}),
+    "OLMo": ("olmo", GROUPED | {"clip_qkv": 0.5}),
+    "OLMo 3": ("olmo3", GROUPED | {"sliding_window": 3}),
+    "OLMoE": ("olmoe", GROUPED | {"num_experts": 3, "num_experts_per_tok": 2}),
+    "Qwen2 MoE": ("qwen2_moe", GROUPED | NARROW_EXPERTS | {"shared_expert_intermediate_size": 8}),
+    "Qwen3 MoE": ("qwen3_moe", GROUPED | NARROW_EXPERTS),
+    "SmolLM3": ("smollm3", GROUPED | {"no_rope_layer_interval": 2}),
+    "StarCoder2": ("starcoder2", GROUPED),
+}
+"""Families that checkpoints are tested on, and that have no row in the manual's table."""
 
 
 def random_bridge(family, seed=0, dtype=torch.float32, **changes):
-    kind, settings = FAMILIES[family]
+    kind, settings = (FAMILIES | ONLY_SAVED)[family]
     tokens = {"vocab_size": VOCAB, "pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
     config = transformers.AutoConfig.for_model(kind, **settings | tokens | changes)
     with torch.random.fork_rng(devices=[]):

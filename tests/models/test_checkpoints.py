@@ -62,6 +62,14 @@ def test_format_1_files_open_whole(kind):
     assert (record.task.settings(), record.training) == (expected["task"], expected["training"])
 
 
+def test_format_2_files_open_whole():
+    expected = json.loads((DATA / "format-2.json").read_text())
+    for name, logits in expected["logits"].items():
+        model = interp.load_model(DATA / f"format-2-{name}.safetensors")
+        assert_close(model(torch.tensor(expected["toks"])), logits, 1e-5)
+        assert interp.record_of(model).task.settings() == expected["task"]
+
+
 def test_state_dict(tmp_path):
     model = random_model("bidirectional", torch.float32)
     torch.save(describe(model)[1], file := tmp_path / "m.pt")
@@ -72,8 +80,10 @@ def test_state_dict(tmp_path):
 
 
 def test_what_would_not_come_back_is_not_saved(tmp_path):
-    with pytest.raises(CheckpointError, match="other probabilities"):  # Its gates have biases.
-        interp.save_model(random_bridge("Llama"), tmp_path / "m.safetensors")
+    model = random_bridge("Llama")
+    model.blocks[0].mlp.original_component.act_fn = torch.nn.Tanh()  # Its config says SiLU.
+    with pytest.raises(CheckpointError, match="other probabilities"):
+        interp.save_model(model, tmp_path / "m.safetensors")
     assert not list(tmp_path.iterdir())
 
 
@@ -105,7 +115,7 @@ def test_faults_are_named(tmp_path, model):
     assert "truncated" in refusal(file)
     safetensors.torch.save_file({"x": torch.zeros(1)}, file)
     assert "did not write" in refusal(file)
-    assert "newer" in refusal(write_tensors(file, header | {"format": 2}, weights))
+    assert "newer" in refusal(write_tensors(file, header | {"format": 3}, weights))
     broken = weights | {"embed.W_E": weights["embed.W_E"] * torch.nan}
     assert "embed.W_E holds NaN" in refusal(write_tensors(file, header, broken))
     torch.save({"fc.weight": torch.zeros(2, 2)}, tmp_path / "m.pt")
@@ -122,13 +132,13 @@ def test_oversized_file(tmp_path):
 
 
 @given(
-    st.sampled_from(["transformer", "pair"]),
+    st.sampled_from(["1-transformer", "1-pair", "2-gemma2"]),
     st.integers(0, 2500),
     st.binary(min_size=1, max_size=3),
 )
 def test_fuzzed_bytes_load_or_are_refused(tmp_path_factory, kind, at, junk):
     data, file = (
-        (DATA / f"format-1-{kind}.safetensors").read_bytes(),
+        (DATA / f"format-{kind}.safetensors").read_bytes(),
         tmp_path_factory.getbasetemp() / "f.safetensors",
     )
     file.write_bytes(data[:at] + junk + data[at + len(junk) :])

@@ -33,15 +33,21 @@ from interp.models.transformer.versions import hugging_face_config, is_bridge
 
 def export_transformer(model: Transformer) -> tuple[Architecture, Weights]:
     """What `build_transformer` needs. For a bridge it is a reading that has yet to be tested."""
-    stated = fields_of(model.cfg)
-    if strange := sorted(stated.keys() - CLASSIFIED):
-        raise CheckpointError(f"it sets {strange[0]}, which this release does not know.")
+    stated = known_fields(model)
     fields = _common_fields(model, stated)
     if is_bridge(model):
         architecture = _bridge_architecture(model, fields)
         return architecture, _bridge_weights(model, architecture)
     weights = {plain_name(name): weight.detach() for name, weight in model.named_parameters()}
     return Architecture(**fields, rare=rare_fields(stated)), weights
+
+
+def known_fields(model: Transformer) -> Fields:
+    """The fields of its config. A model that sets an unclassified one is refused."""
+    stated = fields_of(model.cfg)
+    if strange := sorted(stated.keys() - CLASSIFIED):
+        raise CheckpointError(f"it sets {strange[0]}, which this release does not know.")
+    return stated
 
 
 def _common_fields(model: Transformer, stated: Fields) -> Fields:

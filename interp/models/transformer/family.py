@@ -1,7 +1,7 @@
 """Transformers as the generic tools see them."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.errors import InputError, UnsupportedError
+from interp.errors import CheckpointError, InputError, InterpError, UnsupportedError
 from interp.models.copies import same_predictions
 from interp.models.family import Family, Header, Model, Sizes, Weights
 from interp.models.hooks import Activations, Edit, Hooks
-from interp.models.transformer import masks, modules, state_dicts, versions
+from interp.models.transformer import hugging_face, masks, modules, state_dicts, versions
 from interp.models.transformer.architecture import Architecture
 from interp.models.transformer.building import (
     build_transformer,
@@ -199,15 +199,49 @@ class TransformerFamily(Family):
         return [field for field in fields if field[0] not in IRRELEVANT], masks.masks_of(self.model)
 
     def describe(self) -> tuple[Header, Weights]:
+        """As an `Architecture`, unless it wraps a Hugging Face model that would lose by that."""
+        if not hugging_face.can_export(self.model):
+            return self._as_architecture()
+        with suppress(InterpError):
+            described = self._as_architecture()
+            if self._comes_back(*described):
+                return described
+        described = self._as_hugging_face()
+        if getattr(self.model, "compatibility_mode", False) and not self._comes_back(*described):
+            raise CheckpointError(
+                "a copy of it differs, perhaps because compatibility mode changed more than its "
+                "weights. Save it before enable_compatibility_mode(), and call that after loading."
+            )
+        return described
+
+    def _comes_back(self, header: Header, weights: Weights) -> bool:
+        """Whether these rebuild a model with the probabilities that this one has without hooks."""
+        try:
+            rebuilt = self.rebuild(header, {name: each.cpu() for name, each in weights.items()})
+        except CheckpointError:
+            return False
+        with self.hooks.users_set_aside():
+            return same_predictions(self, TransformerFamily(rebuilt))
+
+    def _as_architecture(self) -> tuple[Header, Weights]:
         architecture, weights = export_transformer(self.model)
-        own_masks = [asdict(mask) for mask in masks.masks_of(self.model)]
-        return {"architecture": architecture.settings(), "masks": own_masks}, weights
+        return {"architecture": architecture.settings(), "masks": self._mask_settings()}, weights
+
+    def _as_hugging_face(self) -> tuple[Header, Weights]:
+        description, weights = hugging_face.export_bridge(self.model)
+        return {"hugging_face": description, "masks": self._mask_settings()}, weights
+
+    def _mask_settings(self) -> list[Header]:
+        return [asdict(mask) for mask in masks.masks_of(self.model)]
 
     @classmethod
     def rebuild(cls, header: Header, weights: Weights) -> Transformer:
-        architecture = Architecture(**header["architecture"])
-        require_weights(weights, weight_shapes(architecture))
-        model = build_transformer(architecture, weights)
+        if "hugging_face" in header:
+            model = hugging_face.build_bridge(header["hugging_face"], weights)
+        else:
+            architecture = Architecture(**header["architecture"])
+            require_weights(weights, weight_shapes(architecture))
+            model = build_transformer(architecture, weights)
         masks.attach_masks(model, [masks.Mask(**mask) for mask in header.get("masks", ())])
         return model
 
@@ -220,6 +254,8 @@ class TransformerFamily(Family):
         return state_dicts.read_state_dict(path, stated)
 
     def folded(self, header: Header, weights: Weights) -> Model:
+        if "hugging_face" in header:
+            return self.model
         if not can_fold(Architecture(**header["architecture"]), self.dtype):
             return self.model
         folded = self.rebuild(header, weights)
