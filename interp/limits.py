@@ -19,6 +19,11 @@ UNCHECKED_BYTES = 2**26
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
+# Work in chunks frees its tensors and asks for the same again. Linux's allocator hands the memory
+# back each time, and refetching it can take a third of the run. Once it has seen a block of nearly
+# 32 MB come and go, it keeps up to twice that in hand. This block is never touched, so it is free.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
 
 def free_memory(device: torch.device | None = None) -> int:
     """Bytes that this process can still take: on a GPU, or else under every limit on its memory."""
