@@ -4,15 +4,30 @@ import inspect
 from typing import Any, Literal, overload
 
 from interp.errors import unknown
+from interp.tasks.addition import Addition
 from interp.tasks.base import Task
 from interp.tasks.first_unique import FirstUnique
+from interp.tasks.maximum import Maximum
+from interp.tasks.modular_addition import ModularAddition
+from interp.tasks.prompts import PromptTask
 from interp.tasks.search.task import SearchTask
+from interp.tasks.sorted_list import SortedList
 
-TASKS: dict[str, type[Task]] = {"first-unique": FirstUnique, "search": SearchTask}
+TASKS: dict[str, type[Task]] = {
+    "first-unique": FirstUnique,
+    "search": SearchTask,
+    "addition": Addition,
+    "sorted-list": SortedList,
+    "modular-addition": ModularAddition,
+    "maximum": Maximum,
+}
+WithPrompts = Literal["addition", "sorted-list", "modular-addition", "maximum"]
 
 
 @overload
 def get_task(name: Literal["search"], **settings: Any) -> SearchTask: ...
+@overload
+def get_task(name: WithPrompts, **settings: Any) -> PromptTask: ...
 @overload
 def get_task(name: str, **settings: Any) -> Task: ...
 def get_task(name: str, **settings: Any) -> Task:
@@ -24,10 +39,8 @@ def get_task(name: str, **settings: Any) -> Task:
     6
 
     Args:
-        name: "first-unique" or "search".
-        **settings: The task's own. "first-unique" takes `letters` and `seq_len`. "search" takes
-            `vertices`, `graphs`, `lookahead`, `max_lookahead`, `any_step`, `test` and `cycles`.
-            `help(get_task(name))` describes each.
+        name: "first-unique", "search", "addition", "sorted-list", "modular-addition" or "maximum".
+        **settings: The task's own, which `help(get_task(name))` describes.
 
     Returns:
         The task.

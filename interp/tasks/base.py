@@ -4,8 +4,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,9 +17,17 @@ from interp.errors import InputError, require_count, unknown
 from interp.limits import require_memory
 from interp.tasks.edits import edit_sequences, simpler_sequences
 from interp.tasks.inputs import EMPTY, Inputs, NamedInput, require_in_range, require_text, to_tokens
+from interp.tasks.variables import Variables
 
 UNSCORED = -1
 """In place of a label, where no answer counts."""
+
+
+class Part(StrEnum):
+    """One side of a train/test split."""
+
+    TRAINING = "training"
+    HELD_OUT = "held-out"
 
 
 class Answers(NamedTuple):
@@ -40,7 +49,8 @@ class Task(ABC):
     """A rule that gives the right answer for any input. Subclass it to study a task of your own.
 
     Set `vocab` and `seq_len`, and write `label`. That is enough to train a model on the task, to
-    explain the model, and to search for its failures.
+    explain the model, and to search for its failures. For a prompt that is followed by its answer,
+    subclass `PromptTask`.
 
     >>> class Largest(Task):
     ...     vocab = "0123"
@@ -64,6 +74,7 @@ class Task(ABC):
     - Text is not just the tokens in a row: write `encode` and `show`.
     - Results should be grouped in another way: write `group_of` and `grouped_by` for
       `evaluate`, and `mistake` and `identity` for failures.
+    - A fact about the input is worth looking for in a model: mark its method as a `variable`.
 
     Attributes:
         vocab: The text of each input token, by id. A string gives one token for each character.
@@ -81,6 +92,8 @@ class Task(ABC):
     prefix: Sequence[int] = ()
     no_answer: int | None = None
     grouped_by: str = "position"
+    part: Part | None = None
+    """The side of the split that the task keeps to, if it came from `training` or `held_out`."""
 
     @property
     def name(self) -> str:
@@ -140,11 +153,11 @@ class Task(ABC):
         labels = self.label(toks).long()
         if not self._has_own_counts:
             self._require_shapes(toks, labels, toks)
-            self._require_outputs(labels)
+            self.require_outputs(labels)
             return labels
         counts = self.counts(toks).bool()
         self._require_shapes(toks, labels, counts)
-        self._require_outputs(labels[counts])
+        self.require_outputs(labels[counts])
         return labels.where(counts, UNSCORED)
 
     def _require_shapes(self, toks: Tensor, labels: Tensor, counts: Tensor) -> None:
@@ -154,15 +167,54 @@ class Task(ABC):
                 f"{list(toks.shape)}, but gave {list(labels.shape)} and {list(counts.shape)}."
             )
 
-    def _require_outputs(self, labels: Tensor) -> None:
+    def require_outputs(self, labels: Tensor, source: str = "label") -> None:
+        """Refuse ids that are no outputs. `source` is the method that gave them."""
         if not labels.numel():
             return
         least, greatest = labels.aminmax()
         if least < 0 or greatest >= len(self.outputs):
             raise InputError(
-                f"{self.name}.label gave ids from {least} to {greatest}, "
+                f"{self.name}.{source} gave ids from {least} to {greatest}, "
                 f"but the task has {len(self.outputs)} outputs."
             )
+
+    @property
+    def shows_answers(self) -> bool:
+        """Whether an input holds an answer after the position that asks for it."""
+        return False
+
+    def advice_on_sizes(self, positions: int) -> str:
+        """A sentence to add when a model that reads so many tokens does not fit, or none."""
+        return ""
+
+    @property
+    def variables(self) -> Variables:
+        """Named functions of the tokens: "token", "position", and each method that is a `variable`.
+
+        >>> import interp
+        >>> interp.get_task("first-unique").variables["repeated"]("?abab")
+        tensor([[False, False, False,  True,  True]])
+        """
+        return Variables(self)
+
+    @property
+    def training(self) -> Self:
+        """The task on the inputs that training may use. With no split, those are all of them."""
+        return self
+
+    @property
+    def held_out(self) -> Self:
+        """The task on the inputs that training may not use. With no split, on fresh draws."""
+        return self
+
+    @property
+    def whole(self) -> Self:
+        """The task on both sides of its split."""
+        return self
+
+    def split_record(self) -> dict[str, Any] | None:
+        """What a checkpoint records of the split, if there is one."""
+        return None
 
     def group_of(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
         """The group under which `evaluate` counts each answer. `grouped_by` says what that is."""
@@ -210,6 +262,14 @@ class Task(ABC):
             raise InputError(f"{self.name} has an empty alphabet, so it must write its own draw.")
         return self.uniform(size, self.seq_len - len(self.prefix), generator)
 
+    def sample_to_judge(self, size: int, seed: int) -> Int[Tensor, "batch pos"]:
+        """Inputs to measure a model on. A task that has few gives each at most once."""
+        return self.sample(size, seed).toks
+
+    def every_input(self) -> Int[Tensor, "batch pos"] | None:
+        """All the inputs, for a task that has few enough to hold."""
+        return None
+
     def uniform(
         self, size: int, length: int, generator: torch.Generator
     ) -> Int[Tensor, "batch pos"]:
@@ -226,11 +286,24 @@ class Task(ABC):
             return self.draw(len(toks), generator)
         return edit_sequences(toks, len(self.prefix), torch.tensor(self.alphabet), generator)
 
+    @property
+    def takes_beginnings(self) -> bool:
+        """Whether inputs are edited token by token, so that a search can fix how they begin."""
+        return bool(self.alphabet)
+
     def simplify(self, toks: Int[Tensor, " pos"]) -> Iterator[Int[Tensor, " _"]]:
         """Every input that is one step simpler. No chain of such steps may be endless."""
         if not self.alphabet:
             return iter(())
         return simpler_sequences(toks, len(self.prefix), self.alphabet)
+
+    def mend(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "kept pos"]:
+        """Inputs whose beginnings were overwritten, made valid again or else dropped."""
+        return toks
+
+    def finish(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch whole"]:
+        """A user's inputs, with anything added that follows from them, such as their answers."""
+        return toks
 
     def identity(self, toks: Int[Tensor, " pos"]) -> Hashable:
         """A key shared by inputs that should be reported as one."""
@@ -316,7 +389,7 @@ class Task(ABC):
         """
         toks = to_tokens(toks, self.encode)
         self.check(toks)
-        return Dataset(self, toks)
+        return Dataset(self, self.finish(toks))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -367,7 +440,10 @@ class Dataset:
         return self.toks[index], self.labels[index]
 
     def __repr__(self) -> str:
-        return f"{len(self):,} inputs of {self.task.name}, such as {self.task.show(self.toks[0])}"
+        first = self.task.show(self.toks[0])
+        if len(self) == 1:
+            return f"An input of {self.task.name}: {first}"
+        return f"{len(self):,} inputs of {self.task.name}, such as {first}"
 
 
 def _as_text(ids: Int[Tensor, "batch pos"], words: Sequence[str]) -> list[list[str]]:

@@ -139,6 +139,13 @@ class Batch:
             values[chunk.rows, : chunk.length] = function(chunk.toks.cpu()).to(dtype)
         return values
 
+    def changed(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """Each input after a function, which gets those of one length and may give another."""
+        chunks = list(self.chunks())
+        parts = [Batch.of(function(chunk.toks)) for chunk in chunks]
+        in_order = torch.cat([self.row_numbers(chunk.rows) for chunk in chunks]).argsort()
+        return Batch.stack(parts)[in_order] if self.is_ragged else parts[0]
+
     def spread(self, count: int) -> Int[Tensor, " chosen"]:
         """About `count` rows, evenly spaced, with at least one of each length."""
         chosen = []

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError, require_count
 from interp.tasks.base import Dataset, Task
 from interp.tasks.compiling import compiled
 from interp.tasks.inputs import require_in_range
+from interp.tasks.variables import variable
 
 START = "?"
 
@@ -48,6 +49,25 @@ class FirstUnique(Task):
         (start,) = self.prefix
         labels = _first_unique(toks.long().contiguous().cpu().numpy(), start)
         return torch.from_numpy(labels).to(toks.device)
+
+    @variable
+    def count(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """How often this token has occurred, up to and including here."""
+        return _same_token(toks).tril().sum(-1)
+
+    @variable
+    def repeated(self, toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+        """Whether this token has occurred before."""
+        return self.count(toks) > 1
+
+    @variable
+    def first_occurrence(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """The position where this token first occurred."""
+        return _same_token(toks).byte().argmax(-1)
+
+
+def _same_token(toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos other"]:
+    return toks[:, :, None] == toks[:, None, :]
 
 
 class UniqueCharDataset(Dataset):

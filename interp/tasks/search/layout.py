@@ -12,6 +12,8 @@ EDGE = 2
 PAD = 3
 QUERY = 4
 N_MARKERS = 4
+NAMES_AFTER_MARKERS = ((EDGE, 1), (EDGE, 2), (QUERY, 1), (QUERY, 2))
+"""Which marker u, v, s and g each follow, and by how many positions."""
 
 EDGE_TOKENS = 3
 """Those of `E u v`."""

@@ -20,6 +20,7 @@ from interp.tasks.search.edits import edit_graph, simpler_graphs
 from interp.tasks.search.generator import KINDS, generate
 from interp.tasks.search.oracle import NONE, read_row, solve
 from interp.tasks.search.question import Question
+from interp.tasks.variables import variable
 
 LEAST_VERTICES = {"balanced": 2, "random": 4, "star": 3, "comb": 4}
 MOST_LOOKAHEADS = 24
@@ -95,6 +96,15 @@ class SearchTask(Task):
 
     def settings(self) -> dict[str, Any]:
         return {"name": self.name, **asdict(self)}
+
+    @variable
+    def role(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """0 for a marker. For a name: 1 an edge's source, 2 its target, 3 start, 4 goal, 5 path."""
+        markers = toks - layout.size_of(toks.shape[1])
+        roles = torch.where(markers > 0, 0, 5)
+        for role, (marker, distance) in enumerate(layout.NAMES_AFTER_MARKERS, start=1):
+            roles[:, distance:].masked_fill_(markers[:, :-distance] == marker, role)
+        return roles
 
     # Drawing questions
 
