@@ -30,6 +30,7 @@ from .graphs.walks import walk_attribution as walk_attribution
 from .graphs.witnesses import join_by_middle as join_by_middle
 from .graphs.witnesses import witness_tree as witness_tree
 from .models.checkpoints import save_model as save_model
+from .models.completing import complete as complete
 from .models.evaluation import evaluate as evaluate
 from .models.family import Family as Family
 from .models.family import Sizes as Sizes
@@ -58,8 +59,11 @@ from .sites import Site as Site
 from .tasks import get_task as get_task
 from .tasks.base import Task as Task
 from .tasks.first_unique import UniqueCharDataset as UniqueCharDataset
+from .tasks.prompts import PromptTask as PromptTask
 from .tasks.search.files import read_question as read_question
 from .tasks.search.question import Question as Question
+from .tasks.variables import variable as variable
+from .training.curves import loss_curves as loss_curves
 from .training.loop import train as train
 from .viz.explorers.attention import show_attention as show_attention
 from .viz.explorers.search import explore as explore

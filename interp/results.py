@@ -180,6 +180,7 @@ class Curves(Result):
         y: The column along the vertical axis.
         series: The column that names each point's curve.
         log_x: Whether `x` is drawn on a logarithmic scale.
+        log_y: Likewise for `y`.
     """
 
     title: str
@@ -188,6 +189,7 @@ class Curves(Result):
     y: str
     series: str
     log_x: bool = False
+    log_y: bool = False
 
     def __getitem__(self, label: Hashable) -> pd.Series:
         """One curve, indexed by `x`."""

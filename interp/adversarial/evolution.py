@@ -78,8 +78,10 @@ class Population:
 
     def try_out(self, toks: Int[Tensor, "batch pos"]) -> int:
         """Run those inputs that are allowed and new, while the budget lasts, and count them."""
-        toks = toks.clone()
-        toks[:, : len(self.goal.prefix)] = toks.new_tensor(self.goal.prefix)
+        if self.goal.prefix:
+            toks = toks.clone()
+            toks[:, : len(self.goal.prefix)] = toks.new_tensor(self.goal.prefix)
+            toks = self.task.mend(toks)
         toks = self._spend_on_new(toks[self.goal.allows(toks)])
         if len(toks):
             entries = self._run(toks)
@@ -90,7 +92,7 @@ class Population:
     def try_beginnings(self, beginnings: Int[Tensor, "batch length"]) -> None:
         """As `try_out`, after giving random tails to inputs that are too short."""
         tails = self.task.draw(len(beginnings), self.generator)[:, beginnings.shape[1] :]
-        self.try_out(torch.cat([beginnings, tails], dim=1))
+        self.try_out(self.task.mend(torch.cat([beginnings, tails], dim=1)))
 
     def explore(self, count: int) -> None:
         """Try random inputs, until `count` have been run in all and there is one to breed from."""

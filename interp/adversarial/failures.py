@@ -78,13 +78,14 @@ def judge_each(family: Family, goal: Goal, inputs: Sequence[Tensor]) -> list[Fai
         batch = inputs[0].new_tensor([inputs[place].tolist() for place in places])
         calls = goal.judge(family, batch)
         for row, place in enumerate(places):
-            judged[place] = _failure_at(task, goal, batch, calls, row)
+            judged[place] = failure_at(task, goal, batch, calls, row)
     return [judged[place] for place in range(len(inputs))]
 
 
-def _failure_at(
+def failure_at(
     task: Task, goal: Goal, batch: Int[Tensor, "batch pos"], calls: Calls, row: int
 ) -> Failure:
+    """One row of some calls."""
     toks = batch[row]
     expected = int(calls.expected[row])
     predicted = int(calls.predicted[row])

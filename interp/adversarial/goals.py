@@ -13,7 +13,7 @@ from interp.models.family import Family
 from interp.models.scoring import rows_of_logits, run_task
 from interp.results import find_label
 from interp.tasks.base import Answers, Task
-from interp.tasks.inputs import Inputs
+from interp.tasks.inputs import Inputs, to_tokens
 
 KINDS = ("any", "confusion")
 
@@ -142,9 +142,11 @@ def _wrong_answer(task: Task, kind: str, predicted: str | int) -> int:
 
 
 def _opening(task: Task, prefix: Inputs) -> tuple[int, ...]:
-    if not task.alphabet:
+    if not task.takes_beginnings:
         raise InputError(f"Inputs of {task.name} are not free strings, so pass a constraint.")
-    opening = tuple(task.dataset(prefix).toks[0].tolist())
+    toks = to_tokens(prefix, task.encode)
+    task.check(toks)
+    opening = tuple(toks[0].tolist())
     if len(opening) > task.seq_len:
         raise InputError(f"The prefix has {len(opening)} tokens, and inputs have {task.seq_len}.")
     return opening

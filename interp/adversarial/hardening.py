@@ -1,5 +1,6 @@
 """`harden`: train on a model's own failures, and report what that does to them."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,8 +13,7 @@ from interp.adversarial.arguments import family_for, task_may_come_second
 from interp.adversarial.failures import Failure
 from interp.adversarial.search import find_adversarial
 from interp.adversarial.verification import verify_if_possible
-from interp.errors import CheckpointError, InputError, UnsupportedError, require_count
-from interp.models.checkpoints import describe, describe_whole, rebuild
+from interp.errors import InputError, UnsupportedError, require_count
 from interp.models.evaluation import evaluate
 from interp.models.family import Family, Model, TaskChoice
 from interp.models.records import record_of, update_record
@@ -34,11 +34,15 @@ VERIFIED_INPUTS = 1_000_000
 class FineTuning(Recipe):
     """Trains a copy of `model`, with the `hard` inputs mixed into its batches."""
 
+    batch_size: int = 128
     model: Model = field(repr=False)
     hard: Sequence[Tensor] = field(repr=False)
 
     def build(self, generator: torch.Generator) -> Model:
-        return rebuild(*describe(self.model))
+        model = copy.deepcopy(self.model).eval()
+        if not any(weight.requires_grad for weight in model.parameters()):
+            model.requires_grad_(True)  # It was frozen for analysis.
+        return model
 
     def batch(self, step: int, generator: torch.Generator) -> Int[Tensor, "batch pos"]:
         """Random inputs, some of them begun by a failure, and half of those then edited."""
@@ -48,8 +52,10 @@ class FineTuning(Recipe):
         for row, pick in enumerate(picks.tolist()):
             beginning = self.hard[pick]
             toks[row, : len(beginning)] = beginning
+        training = self.task.training
+        toks = training.mend(toks)
         n_edited = n_hard // 2
-        toks[:n_edited] = self.task.edit(toks[:n_edited], generator)
+        toks[:n_edited] = training.edit(toks[:n_edited], generator)
         return toks
 
 
@@ -99,7 +105,8 @@ def harden(
     """Make a model's failures milder and rarer, by training a copy on them.
 
     Each round attacks the model, and then trains it on all failures so far and on fresh data.
-    Where inputs can be listed, each round is also verified on the million shortest.
+    Where inputs can be listed, each round is also verified on up to a million of them. Inputs that
+    a split holds out are attacked, but never trained on.
     `harden(model, task, failures)` works too.
 
     >>> import interp
@@ -111,7 +118,7 @@ def harden(
     True
 
     Args:
-        model: One that a checkpoint could hold, so without hooks. It is left as it is.
+        model: Any model without hooks. It is left as it is.
         failures: Failures or inputs of your own, to train on beside those that are found.
         task: Gives the data and the answers. Default: that of the failures, or the model's own.
         rounds: How many times to attack and train.
@@ -129,16 +136,17 @@ def harden(
     task = family.require_task()
     require_count("rounds", rounds)
     _require_copyable(family)
+    family.require_same_split()
     origin = record_of(model).training
     hard: list[Tensor] = []
     for given in failures:
-        hard.extend(task_inputs(family, task, given, labelled=False))
+        hard += _for_training(task, task_inputs(family, task, given, labelled=False))
 
     rows = []
     for done in range(rounds + 1):
         measurements, found = _attack(model, task, budget, seed + done)
         rows.append({"round": done, **measurements})
-        hard.extend(failure.toks[0] for failure in found)
+        hard += _for_training(task, (failure.toks[0] for failure in found))
         if done == rounds or not hard:
             break
         recipe = FineTuning(
@@ -146,8 +154,18 @@ def harden(
         )
         model = train(recipe, seed + done, device=family.device, progress=progress)
         lineage = {"round": done + 1, "hardened_from": dict(origin)}
-        update_record(model, training={**record_of(model).training, **lineage})
+        training = {**record_of(model).training, **lineage}
+        if "split" not in origin:  # Its first training may have had the held-out inputs.
+            training.pop("split", None)
+        update_record(model, training=training)
     return Hardening(model, pd.DataFrame(rows))
+
+
+def _for_training(task: Task, inputs: Iterable[Tensor]) -> list[Tensor]:
+    """Without the held-out ones. A mere beginning is judged in each batch, once it has an end."""
+    if task.split_record() is None:
+        return list(inputs)
+    return [x for x in inputs if task.labelling_fault(x[None]) or len(task.training.mend(x[None]))]
 
 
 def _as_sequence(failures: Iterable[Inputs]) -> Sequence[Inputs]:
@@ -166,10 +184,6 @@ def _require_copyable(family: Family) -> None:
         raise UnsupportedError(
             f"The copy to be trained would lack the hooks at {family.hooks.in_words}."
         )
-    try:
-        describe_whole(family)
-    except CheckpointError as error:
-        raise UnsupportedError(f"This model cannot be copied for training: {error}") from error
 
 
 def _attack(
@@ -179,9 +193,9 @@ def _attack(
     found = find_adversarial(model, task, budget=budget, seed=seed)
     accuracy = evaluate(model, task).accuracy
     measurements = {"accuracy": accuracy, "found": len(found), **found.measures()}
-    max_len = task.longest_within(VERIFIED_INPUTS)
-    proof = verify_if_possible(model, task, max_len)
+    proof = verify_if_possible(model, task, VERIFIED_INPUTS)
     if proof is None:
         return measurements, list(found)
-    measurements[f"failures to length {max_len}"] = sum(proof.failures_by_length.values())
+    max_len = task.longest_within(VERIFIED_INPUTS)
+    measurements[f"failures to length {max_len}" if max_len else "failures in all"] = proof.failures
     return measurements, [*proof.examples, *found]

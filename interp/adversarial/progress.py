@@ -6,7 +6,7 @@ weights, settings and hooks, its logits on some inputs, and a digest of every an
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
@@ -16,16 +16,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.adversarial.answer_keys import AnswerKey
-from interp.adversarial.enumeration import Enumerator, LooksAhead, logits_of
-from interp.adversarial.shards import Shard, shards_of
+from interp.adversarial.enumeration import LooksAhead
+from interp.adversarial.judging import Exhaustive, Judge, Shard, logits_of
+from interp.adversarial.shards import shards_of
 from interp.adversarial.tallies import Tally
-from interp.adversarial.tree import token_choices
 from interp.errors import InputError
 from interp.files import PathLike, require_writable, write_atomically
 from interp.fingerprints import code_of, digest, settings_of
-from interp.limits import LOGIT_ELEMENTS
 from interp.models.exactness import agree
 from interp.models.family import Family
+from interp.models.scoring import rows_of_logits
 
 PROBED_INPUTS = 256
 
@@ -33,36 +33,32 @@ PROBED_INPUTS = 256
 class Progress:
     """Shards finish in order, so progress is a count of them and their tallies."""
 
-    def __init__(self, enumerator: Enumerator) -> None:
-        self.enumerator = enumerator
+    def __init__(self, judge: Judge) -> None:
+        self.judge = judge
         self.done = 0
-        self.tallies = {length: Tally() for length in enumerator.lengths}
-
-    @property
-    def inputs(self) -> int:
-        """How many have been judged. The prefix alone, at length 0, is not one."""
-        return sum(tally.inputs for length, tally in self.tallies.items() if length > 0)
-
-    def remaining(self) -> Iterator[Shard]:
-        """The shards that are still to do."""
-        return itertools.islice(shards_of(self.enumerator), self.done, None)
+        self.covered = 0
+        """The sum of those shards' sizes."""
+        self.tallies: dict[int, Tally] = defaultdict(Tally)
 
     def add(self, shard: Shard, tallies: dict[int, Tally]) -> None:
         """Count the next shard as done."""
         for length, tally in tallies.items():
             self.tallies[length].add(tally)
+        self.covered += self.judge.size_of(*shard)
         self.done += 1
 
 
 class SavedProgress(Progress):
     """Progress that starts from a file, if there is one, and is written to it after each shard."""
 
-    def __init__(self, enumerator: Enumerator, family: Family, path: PathLike) -> None:
-        super().__init__(enumerator)
+    judge: Exhaustive
+
+    def __init__(self, judge: Exhaustive, family: Family, path: PathLike) -> None:
+        super().__init__(judge)
         self.family = family
         self.file = require_writable(path)
-        self.run = _digest_of_run(family, enumerator.max_len)
-        self.probe = _probe(family, enumerator.max_len)
+        self.run = _digest_of_run(family, judge)
+        self.probe = _probe(family, judge)
         self.answers = ""
         """A digest of the task's answers in the shards that are done."""
         if self.file.exists():
@@ -79,8 +75,9 @@ class SavedProgress(Progress):
             "run": self.run,
             "probe": self.probe.tolist(),
             "answers": self.answers,
-            "last_only": self.enumerator.last_only,
+            "last_only": self.judge.is_last_only,
             "done": self.done,
+            "covered": self.covered,
             "tallies": {length: asdict(tally) for length, tally in self.tallies.items()},
         }
         write_atomically(self.file, json.dumps(saved))
@@ -88,15 +85,16 @@ class SavedProgress(Progress):
     def _resume(self, saved: dict[str, Any]) -> None:
         self._require_same_run(saved)
         # A run judges last answers only, until it finds that something looks ahead.
-        if self.enumerator.last_only and not saved["last_only"]:
+        if self.judge.is_last_only and not saved["last_only"]:
             raise LooksAhead  # The saved run has already found that.
-        if saved["last_only"] and not self.enumerator.last_only:
+        if saved["last_only"] and not self.judge.is_last_only:
             return  # This run has just found it, so the saved counts are of no use.
         for length, fields in saved["tallies"].items():
             worst = [tuple(example) for example in fields["worst"]]  # JSON has made them lists.
             self.tallies[int(length)] = Tally(**fields | {"worst": worst})
         self.answers = saved["answers"]
         self.done = int(saved["done"])
+        self.covered = int(saved["covered"])
 
     def _require_same_run(self, saved: dict[str, Any]) -> None:
         if saved["run"] != self.run:
@@ -104,31 +102,24 @@ class SavedProgress(Progress):
         if not agree(self.family, torch.tensor(saved["probe"]), self.probe):
             raise ValueError("it is from another model, or one with other hooks")
         answers = ""
-        for shard in itertools.islice(shards_of(self.enumerator), saved["done"]):
+        for shard in itertools.islice(shards_of(self.judge), saved["done"]):
             answers = self._with_answers_of(shard, answers)
         if saved["answers"] != answers:
             raise ValueError("it is from another task: some answers have changed")
 
     def _with_answers_of(self, shard: Shard, answers: str) -> str:
         """A digest of `answers`, itself a digest, and of the task's answers in one more shard."""
-        task = self.enumerator.task
-        for length in shard.lengths:
-            if length == 0 or length not in self.tallies:
-                continue
-            choices = token_choices(task, shard.stem, length)
-            toks = torch.cartesian_prod(*choices).view(-1, len(choices))
-            step = max(1, LOGIT_ELEMENTS // (len(choices) * len(task.outputs)))
-            for chunk in toks.split(step):
-                answers = digest(answers, AnswerKey(task, chunk).table)
+        task = self.judge.task
+        for toks in self.judge.inputs_of(*shard):
+            for chunk in toks.split(rows_of_logits(task, toks)) if len(toks) else ():
+                answers = digest(answers, chunk, AnswerKey(task, chunk).table)
         return answers
 
 
-def _digest_of_run(family: Family, max_len: int) -> str:
+def _digest_of_run(family: Family, judge: Exhaustive) -> str:
     """Of which inputs are run, and of all that decides what the model does with them."""
-    task = family.require_task()
-    inputs = (max_len, list(task.vocab), list(task.prefix), list(task.alphabet))
-    sample = task.uniform(2, max_len, torch.Generator())
-    hooks = (family.hooks.users_places, _digests_of_hooks(family, sample))
+    inputs = (list(judge.task.vocab), judge.settings())
+    hooks = (family.hooks.users_places, _digests_of_hooks(family, judge.sample(2)))
     return digest(inputs, family.settings(), hooks, *family.model.parameters())
 
 
@@ -145,11 +136,11 @@ def _digests_of_hooks(family: Family, toks: Int[Tensor, "batch pos"]) -> list[st
     return sorted(digests)
 
 
-def _probe(family: Family, max_len: int) -> Float[Tensor, " batch"]:
+def _probe(family: Family, judge: Exhaustive) -> Float[Tensor, " batch"]:
     """One number for each of some random inputs, which depends on all of its logits."""
     task = family.require_task()
     generator = torch.Generator().manual_seed(0)
-    toks = task.uniform(PROBED_INPUTS, max_len, generator)
+    toks = judge.sample(PROBED_INPUTS)
     weights = torch.randn(toks.shape[1], len(task.outputs), generator=generator)
     sums = []
     for chunk in toks.split(family.rows_per_chunk(toks)):

@@ -11,7 +11,7 @@ from interp.results import Figure, Result
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verification(Result):
-    """Exact counts over every input up to a length.
+    """Exact counts over every input of a task, every one up to a length, or those given.
 
     >>> import interp
     >>> proof = interp.verify(interp.load_model("first-unique"), max_len=2, progress=False)
@@ -19,24 +19,38 @@ class Verification(Result):
     ([10, 100], True, None)
 
     Attributes:
-        lengths: For each length: its inputs, answers judged, failures, near ties and smallest
-            margin.
+        lengths: For each length: its inputs, answers judged, wrong answers, failing inputs, near
+            ties and smallest margin.
         examples: The worst few failures of each length, run again on the model itself.
         last_only: Whether each input was judged at its last position only, because its earlier
             answers are those of shorter inputs.
         prefix: The same counts for the answers in the task's prefix. They are judged apart if
             `last_only` holds, since no input's last position stands for them.
+        covered: Which inputs were run, in words, such as "inputs up to length 5".
+        greedy: Whether answers were judged by the model's own completion.
     """
 
     lengths: pd.DataFrame
     examples: Failures
     last_only: bool
     prefix: Tally
+    covered: str
+    greedy: bool = False
 
     @property
     def judged(self) -> int:
         """How many answers were compared with the task's."""
         return int(self.lengths["judged"].sum()) + self.prefix.judged
+
+    @property
+    def inputs(self) -> int:
+        """How many were run."""
+        return int(self.lengths["inputs"].sum())
+
+    @property
+    def failures(self) -> int:
+        """How many inputs fail. It is above 0 if anything does."""
+        return sum(self.failures_by_length.values())
 
     @property
     def failures_by_length(self) -> dict[int, int]:
@@ -68,23 +82,20 @@ class Verification(Result):
     def summary(self) -> str:
         inputs, failures = self.lengths[["inputs", "failures"]].sum()
         where = "each input's last" if self.last_only else "every answer that counts"
+        if self.greedy:
+            where = "every token of the model's own completions"
         text = (
-            f"{failures:,} of all {inputs:,} inputs {self._lengths_in_words()} fail, with "
+            f"{failures:,} of all {inputs:,} {self.covered} fail, with "
             f"{self.judged:,} answers judged: {where}."
         )
         if self.prefix.failures:
             text += " But the model is already wrong in the prefix, which every input begins with."
-        for name, failure in {"shortest": self.shortest, "worst": self.worst}.items():
+        shortest = self.shortest if len(self.lengths) > 1 else None
+        for name, failure in {"shortest": shortest, "worst": self.worst}.items():
             if failure is not None:
                 mistake = f"{failure.predicted} for {failure.expected}"
                 text += f" The {name} is {failure.text} ({mistake})."
         return f"{text} The smallest margin is {self.smallest_margin:.3g}."
-
-    def _lengths_in_words(self) -> str:
-        lengths = self.lengths["length"].tolist()
-        if len(lengths) == lengths[-1]:
-            return f"up to length {lengths[-1]}"
-        return f"of length {', '.join(map(str, lengths))} (no others can be judged)"
 
     def to_frame(self) -> pd.DataFrame:
         return self.lengths.copy()

@@ -10,6 +10,7 @@ from interp.cli.graph_search import Vertices, read_sized_task
 from interp.cli.options import (
     Config,
     Device,
+    Greedy,
     ModelName,
     Seed,
     Shape,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from interp.models.family import Model
 
 FAILURE_SUFFIXES = (".jsonl", ".csv")
+DEFAULT_MAX_LEN = 5
 
 
 def report(
@@ -82,6 +84,7 @@ def evaluate(
     output: Annotated[Path | None, output_option("Also write the plot, as .html.")] = None,
     size: Annotated[int, Option(help="Inputs to draw, which also sizes any test sets.")] = 1000,
     seed: Seed = 42,
+    greedy: Greedy = False,
     task: TaskName = None,
     vertices: Vertices = None,
     config: Config = None,
@@ -92,7 +95,7 @@ def evaluate(
     if output:
         require_writable(output, ".html", inputs=[model, config])
     loaded = read_model(model, read_sized_task(task, vertices), config, shape, device)
-    result = interp.evaluate(loaded, size=size, seed=seed)
+    result = interp.evaluate(loaded, size=size, seed=seed, greedy=greedy)
     print(result)
     if output:
         print(f"Wrote {write_atomically(output, result.plot().to_html())}")
@@ -144,7 +147,10 @@ def _shrink_and_explain(model: "Model", failure: "Failure") -> None:
 
 def verify(
     model: ModelName,
-    max_len: Annotated[int, Option(help="Tokens after the task's prefix.")] = 5,
+    max_len: Annotated[
+        int | None, Option(help="For free strings, the tokens after the prefix. Default: 5.")
+    ] = None,
+    greedy: Greedy = False,
     output: Annotated[
         Path | None, output_option("Save example failures, as .jsonl or .csv.")
     ] = None,
@@ -155,13 +161,18 @@ def verify(
     shape: Shape = None,
     device: Device = "cpu",
 ) -> None:
-    """Run every input up to a length, and count the failures exactly."""
+    """Run every prompt, or every string up to a length, and count the failures exactly."""
     if output:
         require_writable(output, *FAILURE_SUFFIXES, inputs=[model, config, resume])
     if resume:
         require_writable(resume, inputs=[model, config])
     loaded = read_model(model, read_task(task), config, shape, device)
-    proof = interp.verify(loaded, max_len=max_len, resume=resume, max_hours=max_hours)
+    own_task = interp.record_of(loaded).task
+    if max_len is None and own_task is not None and own_task.alphabet:
+        max_len = DEFAULT_MAX_LEN
+    proof = interp.verify(
+        loaded, max_len=max_len, greedy=greedy, resume=resume, max_hours=max_hours
+    )
     print(proof)
     if output:
         print(f"Wrote {proof.examples.save(output)}")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 ModelName = Annotated[str, Argument(help="A shipped name, or a .safetensors, .pt or .json file.")]
 TaskName = Annotated[
-    str | None, Option(help="first-unique, search, or FILE.py:CLASS. Default: the model's own.")
+    str | None, Option(help="A built-in task's name, or FILE.py:CLASS. Default: the model's own.")
 ]
 Config = Annotated[
     str | None,
@@ -33,6 +33,7 @@ Shape = Annotated[
     list[str] | None, Option(help="One field of that config, as act_fn=gelu. It states the same.")
 ]
 Device = Annotated[str, Option(help="cpu, cuda or mps.")]
+Greedy = Annotated[bool, Option(help="Judge the model's own completion of each prompt.")]
 Seed = Annotated[int, Option()]
 
 JSON_WORDS = {"true": True, "false": False, "null": None}

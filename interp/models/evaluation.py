@@ -1,7 +1,7 @@
 """`evaluate`: how often a model is right."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -10,12 +10,15 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from interp.errors import InputError
+from interp.models.completing import score_greedily
 from interp.models.family import Family, Model, TaskChoice, family_of
+from interp.models.records import record_of
 from interp.models.scoring import Scores, by_length, score, task_inputs
 from interp.results import Figure, Result, find_label
-from interp.tasks.base import Task
+from interp.tasks.base import Dataset, Task
 from interp.tasks.batch import Batch
 from interp.tasks.inputs import Inputs
+from interp.tasks.prompts import require_prompts
 
 Z_95 = 1.96
 SHOWN_GROUPS = 25
@@ -46,6 +49,9 @@ class Evaluation(Result):
         size: How many inputs those three are over.
         by: What the groups are, such as "position".
         groups: Each group's accuracy, its 95% interval, and its number of answers.
+        inputs: Which they were, in words, such as "held-out inputs".
+        training: Where the inputs are held out by a split, the same for the training inputs.
+        caveat: What the figures do not rest on, if anything.
     """
 
     accuracy: float
@@ -54,6 +60,9 @@ class Evaluation(Result):
     size: int
     by: str
     groups: pd.DataFrame
+    inputs: str = "inputs"
+    training: "Evaluation | None" = None
+    caveat: str = ""
 
     def __getitem__(self, group: Hashable) -> float:
         row = find_label(self.by, group, [*self.groups[self.by]])
@@ -64,10 +73,13 @@ class Evaluation(Result):
         return self._figure()
 
     def summary(self) -> str:
-        return (
+        text = (
             f"{self.accuracy:.2%} of answers right, and {self.sequence_accuracy:.2%} of "
-            f"{self.size:,} inputs right throughout. Loss {self.loss:.4f}."
+            f"{self.size:,} {self.inputs} right throughout. Loss {self.loss:.4f}."
         )
+        if (seen := self.training) is not None:
+            text += f" On {seen.size:,} {seen.inputs}: {seen.accuracy:.2%}, loss {seen.loss:.4f}."
+        return f"{text} {self.caveat}".strip()
 
     def to_frame(self) -> pd.DataFrame:
         return self.groups.copy()
@@ -76,7 +88,13 @@ class Evaluation(Result):
         return self.groups.head(SHOWN_GROUPS)
 
     def measures(self) -> dict[str, float]:
-        return {"answers right": self.accuracy, "inputs right throughout": self.sequence_accuracy}
+        measures = {
+            "answers right": self.accuracy,
+            "inputs right throughout": self.sequence_accuracy,
+        }
+        if self.training is not None:
+            measures["training answers right"] = self.training.accuracy
+        return measures
 
 
 def evaluate(
@@ -86,9 +104,13 @@ def evaluate(
     data: Inputs | None = None,
     size: int = 1000,
     seed: int = 42,
+    greedy: bool = False,
     **choices: Any,
 ) -> Evaluation:
     """Measure how often a model is right, on fresh samples of a task or on your own inputs.
+
+    If the task has a train/test split, the samples are held-out ones, and the result also has the
+    figures for the training inputs. Where there are few, each is used at most once.
 
     >>> import interp
     >>> evaluate(interp.load_model("first-unique")).accuracy > 0.999
@@ -100,6 +122,8 @@ def evaluate(
         data: Your own inputs, in place of samples.
         size: How many inputs to draw.
         seed: The same seed draws the same inputs.
+        greedy: Whether each token of an answer follows the model's own earlier ones, as in
+            `complete`, and not the right ones.
         **choices: For a task with test sets, which ones to report. `help(task.test_sets)` names
             its keywords.
 
@@ -110,17 +134,34 @@ def evaluate(
     task = family.require_task()
     if "toks" in choices:
         raise InputError("evaluate takes your own inputs as data=.")
-    if data is None:
-        batch = Batch.of(task.sample(size, seed).toks)
-        test_sets = task.test_sets(size, seed, **choices)
-    else:
+    if data is not None:
         for name in choices:
             raise InputError(f"{name} chooses among test sets, and does not go with data.")
-        batch = task_inputs(family, task, data)
-        test_sets = {}
+        return _evaluation(family, task, task_inputs(family, task, data), greedy)
 
-    scores = _score_each_length(family, task, batch)
-    groups = {name: score(family, x.task, x.toks).right for name, x in test_sets.items()}
+    def on_samples(part: Task) -> Evaluation:
+        batch = Batch.of(part.sample_to_judge(size, seed))
+        found = _evaluation(family, part, batch, greedy, part.test_sets(size, seed, **choices))
+        return found if part.part is None else replace(found, inputs=f"{part.part} inputs")
+
+    family.require_same_split()
+    if task.part is not None or task.split_record() is None:
+        return on_samples(task)
+    found = replace(on_samples(task.held_out), training=on_samples(task.training))
+    if record_of(model).training.get("split"):
+        return found
+    return replace(found, caveat="The model records no split, so it may have been trained on both.")
+
+
+def _evaluation(
+    family: Family,
+    task: Task,
+    batch: Batch,
+    greedy: bool,
+    test_sets: Mapping[Hashable, Dataset] | None = None,
+) -> Evaluation:
+    scores = _score_each_length(family, task, batch, greedy)
+    groups = {name: score(family, x.task, x.toks).right for name, x in (test_sets or {}).items()}
     groups = groups or _by_group(task, batch, scores)
     inputs_with_errors = scores.rows[~scores.right].unique()
     return Evaluation(
@@ -135,10 +176,13 @@ def evaluate(
     )
 
 
-def _score_each_length(family: Family, task: Task, batch: Batch) -> Scores:
+def _score_each_length(family: Family, task: Task, batch: Batch, greedy: bool) -> Scores:
     parts = []
     for chunk in by_length(family, batch):
-        scores = score(family, task, chunk.toks)
+        if greedy:
+            scores = score_greedily(family, require_prompts(task, "greedy=True"), chunk.toks)
+        else:
+            scores = score(family, task, chunk.toks)
         parts.append(scores._replace(rows=batch.row_numbers(chunk.rows)[scores.rows]))
     scores = Scores.joined(parts)
     if not len(scores.rows):

@@ -1,4 +1,4 @@
-"""Running a causal model one token further, so that inputs share the work on a common beginning."""
+"""Running a causal model a little further, so that inputs share the work on a common beginning."""
 
 from abc import ABC, abstractmethod
 from functools import singledispatch
@@ -38,6 +38,12 @@ class Extender(ABC):
         Returns:
             The children's last logits, and their past if it was asked for.
         """
+
+    @abstractmethod
+    def branch(
+        self, stems: Int[Tensor, "stem pos"], tails: Int[Tensor, "stem tail later"], count: int
+    ) -> Float[Tensor, "stem tail count out"]:
+        """The logits at the last `count` positions, of each stem followed by each of its tails."""
 
 
 @singledispatch

@@ -148,6 +148,7 @@ class Family(ABC):
                 f"The model and the task do not match: {task.name} has {len(task.vocab)} tokens, "
                 f"{len(task.outputs)} outputs and {task.seq_len} positions, and the model has "
                 f"{sizes.tokens}, {sizes.outputs} and {sizes.positions}."
+                + task.advice_on_sizes(sizes.positions)
             )
 
     def require_task(self) -> Task:
@@ -155,6 +156,19 @@ class Family(ABC):
         if self.task is None:
             raise InputError("This model records no task, so pass one as task=.")
         return self.task
+
+    def require_same_split(self) -> Task:
+        """The task, unless it splits its inputs otherwise than the model's training did."""
+        task = self.require_task()
+        trained_on = record_of(self.model).training.get("split")
+        in_hand = task.split_record()
+        if trained_on and in_hand and trained_on != in_hand:
+            raise InputError(
+                f"The model was trained on the split {trained_on}, and {task.name} has {in_hand}, "
+                "so inputs that it holds out may have been trained on. Give the task the model's "
+                "split, or train_share=1 to use all the inputs."
+            )
+        return task
 
     # Reading inputs
 

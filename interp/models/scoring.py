@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -32,6 +33,12 @@ class Scores(NamedTuple):
         return self.margin > 0
 
     @classmethod
+    def of(cls, answers: Answers, logits: Float[Tensor, "answer out"]) -> "Scores":
+        logits = widened(logits)
+        margin = answer_margin(logits, answers.valid)
+        return cls(answers.rows, answers.positions, margin, answer_loss(logits, answers.valid))
+
+    @classmethod
     def joined(cls, parts: list["Scores"]) -> "Scores":
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
@@ -53,6 +60,15 @@ def answer_margin(
     best_right = by_output.where(is_right, -torch.inf).amax(-2)
     best_wrong = by_output.masked_fill(is_right, -torch.inf).amax(-2)
     return best_right - best_wrong
+
+
+def label_margin(
+    logits: Float[Tensor, "batch answer out"], labels: Int[Tensor, "batch answer"]
+) -> Float[Tensor, "batch answer"]:
+    """As `answer_margin`, where there is one right answer."""
+    by_output = rearrange(logits, "batch answer out -> out batch answer").contiguous()
+    right = by_output.gather(0, labels[None])[0]
+    return right - by_output.scatter(0, labels[None], -torch.inf).amax(0)
 
 
 def at_answers(
@@ -108,27 +124,25 @@ def score(family: Family, task: Task, toks: Int[Tensor, "batch pos"]) -> Scores:
     step = min(16 * family.rows_per_chunk(toks), rows_of_logits(task, toks))
     parts = []
     for first in range(0, len(toks), step):
-        answers, logits = run_task(family, task, toks[first : first + step])
-        logits = widened(logits)
-        margin = answer_margin(logits, answers.valid)
-        loss = answer_loss(logits, answers.valid)
-        parts.append(Scores(answers.rows + first, answers.positions, margin, loss))
+        scores = Scores.of(*run_task(family, task, toks[first : first + step]))
+        parts.append(scores._replace(rows=scores.rows + first))
     return Scores.joined(parts)
 
 
 def task_inputs(family: Family, task: Task, inputs: Inputs, labelled: bool = True) -> Batch:
     """A user's inputs of any lengths, read by the task and known to fit the model. On the CPU.
 
-    Unless they are only beginnings, they must also be `labelled` by the task.
+    Unless they are only beginnings, they must also be `labelled` by the task, which finishes them.
     """
     batch = to_batch(inputs, task.encode).to("cpu")
     for chunk in batch.chunks():
         task.check(chunk.toks)
     family.require_readable(batch)
-    if labelled:
-        for chunk in batch.chunks():
-            task.require_labels(chunk.toks)
-    return batch
+    if not labelled:
+        return batch
+    for chunk in batch.chunks():
+        task.require_labels(chunk.toks)
+    return batch.changed(task.finish)
 
 
 def by_length(family: Family, batch: Batch) -> Iterator[Chunk]:

@@ -1,4 +1,4 @@
-"""The training loop: fresh data at every step, checks that restart a stall, snapshots, resume."""
+"""The training loop: checks that restart a stall, loss curves, snapshots, and resuming."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,17 +16,18 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from interp.errors import TrainingError, require_count, unknown
+from interp.errors import InputError, TrainingError, require_count, unknown
 from interp.files import PathLike
 from interp.models.family import Model, Weights
 from interp.models.loading import choose_device
 from interp.models.precision import flushing_denormals
 from interp.models.records import update_record
 from interp.tasks.base import Task
+from interp.training import curves
 from interp.training.optimizer import Optimizer
 from interp.training.recipe import Recipe
 from interp.training.recipes import recipe_for
-from interp.training.run_folders import Counters, RunFolder, digest_of_code, snapshot_steps
+from interp.training.run_folders import Counters, RunFolder, digest_of_code
 from interp.training.settings import with_changes
 
 SECONDS_BETWEEN_SAVES = 10
@@ -57,11 +59,19 @@ def train(
             model.
         progress: Whether to show a progress bar.
         **changes: New values for fields of the recipe, such as `steps=500` or `n_layers=1`.
+            Those of a Transformer are `n_layers`, `n_heads`, `d_model`, `d_head`, `d_mlp`,
+            `act_fn`, `gated_mlp`, `normalization_type`, `positional_embedding_type`, `rotary_dim`,
+            `n_key_value_heads`, `parallel_attn_mlp`, `attention_dir`, `masks`, `embedding_std` and
+            `matrix_gain`. Every recipe has `steps`, `batch_size`, `rate`, `optimizer`,
+            `weight_decay`, `betas`, `clip`, `warmup`, `decay` and `snapshots`.
 
     Returns:
-        The trained model, in evaluation mode. `record_of` gives its task and how it was trained.
+        The trained model, in evaluation mode. `record_of` gives its task and how it was trained,
+        and `loss_curves` how its loss fell.
     """
     require_count("seed", seed, least=0)
+    if changes.get("snapshots") and run_dir is None:
+        raise InputError("Snapshots are kept in a folder, so pass run_dir= too.")
     chosen = with_changes(recipe_for(recipe), changes)
     name = recipe if isinstance(recipe, str) else type(chosen).__name__
     identity = _identity(name, chosen, hooks, seed)
@@ -133,6 +143,7 @@ class _Run:
                     ) from None
             self.counters.attempt += 1
             self.counters.step = 0
+            self.counters.curves = {}
             saved = {}
 
     def make_attempt(self, saved: Weights) -> Model:
@@ -159,9 +170,10 @@ class _Run:
         if self.device.type != "cpu":
             model = model.to(self.device)
         _attach_hooks(model, self.hooks)
+        update_record(model, task=self.recipe.task.whole)
         weights = [*model.parameters(), *helpers.values()]
         hidden = self.recipe.hidden_matrices(model)
-        return _Learner(model, helpers, Optimizer(weights, hidden, self.recipe.weight_decay))
+        return _Learner(model, helpers, Optimizer(self.recipe, weights, hidden))
 
     def take_remaining_steps(self, learner: _Learner, bar: tqdm) -> None:
         last_save = time.monotonic()
@@ -176,7 +188,7 @@ class _Run:
             self.check_and_record(learner.model)
 
     def take_step(self, learner: _Learner) -> float:
-        """Learn from one fresh batch, and give its loss."""
+        """Learn from one batch, and give its loss."""
         started = time.monotonic()
         step = self.counters.step
         generator = self.generator(_Purpose.BATCH, step)
@@ -184,30 +196,48 @@ class _Run:
         for part in self.recipe.losses(learner.model, learner.helpers, step, generator):
             part.backward()
             loss += part.item()
-        self.counters.examples += self.recipe.batch_size
+        self.counters.examples += self.recipe.inputs_per_step
         if not math.isfinite(loss):
             raise _AttemptFailed(f"the loss was {loss} at step {step}")
+        if self.recipe.task.split_record() is None and curves.is_due(step, self.recipe.steps):
+            curves.add_point(self.counters.curves, step, {"training loss": loss})
         learner.optimizer.step(self.recipe.rate_at(step))
         self.counters.step += 1
         self.counters.seconds += time.monotonic() - started
         return loss
 
     def check_and_record(self, model: Model) -> None:
-        """Validate the model if that is due, update its record, and take any snapshot."""
+        """Do whatever is due at this step: add to the curves, validate, and take a snapshot."""
         step = self.counters.step
-        training = self.identity | asdict(self.counters)
-        checks = dict(self.recipe.checks)
-        if step in checks or step == self.recipe.steps:
-            accuracy = self.recipe.validate(model, step, self.generator(_Purpose.VALIDATION, step))
-            least = checks.get(step, 0)
-            if accuracy < least:
-                raise _AttemptFailed(
-                    f"accuracy at step {step} was {accuracy:.2%}, under {least:.2%}"
-                )
-            training["validation_accuracy"] = accuracy
-        update_record(model, task=self.recipe.task, training=training, assumed={})
-        if self.folder and step in snapshot_steps(self.recipe.steps):
+        task = self.recipe.task.whole
+        split = task.split_record()
+        if split and curves.is_due(step, self.recipe.steps):
+            curves.add_point(self.counters.curves, step, curves.measure_both_parts(model, task))
+        validation = self.validate_if_due(model)
+        if step not in self.snapshot_steps:  # The first and the last are among them.
+            return
+        training = self.identity | asdict(self.counters) | validation
+        if split:
+            training["split"] = split
+        update_record(model, task=task, training=training, assumed={})
+        if self.folder:
             self.folder.save_snapshot(model, step)
+
+    def validate_if_due(self, model: Model) -> dict[str, float]:
+        """What the record gets from a check at this step. Falling short fails the attempt."""
+        step = self.counters.step
+        checks = dict(self.recipe.checks)
+        if step not in checks and step != self.recipe.steps:
+            return {}
+        accuracy = self.recipe.validate(model, step, self.generator(_Purpose.VALIDATION, step))
+        least = checks.get(step, 0)
+        if accuracy < least:
+            raise _AttemptFailed(f"accuracy at step {step} was {accuracy:.2%}, under {least:.2%}")
+        return {"validation_accuracy": accuracy}
+
+    @cached_property
+    def snapshot_steps(self) -> set[int]:
+        return self.recipe.snapshot_steps()
 
     def generator(self, purpose: _Purpose, step: int) -> torch.Generator:
         """Each step is seeded afresh, so that a resumed run repeats an unbroken one."""

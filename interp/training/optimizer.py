@@ -1,4 +1,4 @@
-"""Muon on the hidden matrices and AdamW on the rest, as one optimizer."""
+"""PyTorch's optimizers behind one interface. The default is two of them: Muon and AdamW."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -7,23 +7,26 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 
-MAX_GRADIENT_NORM = 1.0
-ADAM_BETAS = (0.9, 0.98)
+from interp.training.recipe import Recipe
+
+MOMENTUM = 0.9
+"""That of SGD."""
 
 
 class Optimizer:
     """Updates all of a run's weights at one rate.
 
     Args:
+        recipe: Names the optimizer, and gives its settings.
         weights: In a fixed order, by which a resumed run knows them. Frozen ones are left out.
-        hidden: Those of them that Muon updates.
-        weight_decay: For the hidden ones.
+        hidden: Those of them that Muon updates, if it is used.
     """
 
     def __init__(
-        self, weights: Sequence[nn.Parameter], hidden: Collection[nn.Parameter], weight_decay: float
+        self, recipe: Recipe, weights: Sequence[nn.Parameter], hidden: Collection[nn.Parameter]
     ) -> None:
-        for_muon = set(hidden)
+        self.clip = recipe.clip
+        for_muon = set(hidden) if recipe.optimizer == "muon" else set()
         self.weights = [weight for weight in weights if weight.requires_grad]
         self.hidden = [weight for weight in self.weights if weight in for_muon]
         rest = [weight for weight in self.weights if weight not in for_muon]
@@ -31,16 +34,16 @@ class Optimizer:
         self.flat_copies = [_as_matrix(weight.detach()).clone() for weight in self.hidden]
         muon = torch.optim.Muon(
             [{"params": self.flat_copies}],  # A group may be empty, as in a model with no layers.
-            weight_decay=weight_decay,
+            weight_decay=recipe.weight_decay,
             adjust_lr_fn="match_rms_adamw",
         )
-        adam = torch.optim.AdamW(rest, betas=ADAM_BETAS, weight_decay=0, foreach=True)
-        self.parts = [muon, adam]
+        self.parts = [muon, _for_the_rest(recipe, rest)]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Move the weights by their gradients, and clear those."""
-        nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=True)
+        if self.clip is not None:
+            nn.utils.clip_grad_norm_(self.weights, self.clip, foreach=True)
         for weight, flat in zip(self.hidden, self.flat_copies, strict=True):
             flat.grad = None if weight.grad is None else _as_matrix(weight.grad)
         for part in self.parts:
@@ -80,6 +83,15 @@ class Optimizer:
             part.load_state_dict(state_dict)
         for weight, flat in zip(self.hidden, self.flat_copies, strict=True):
             flat.copy_(_as_matrix(weight))
+
+
+def _for_the_rest(recipe: Recipe, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
+    group = [{"params": weights}]
+    decay = 0.0 if recipe.optimizer == "muon" else recipe.weight_decay
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(group, momentum=MOMENTUM, weight_decay=decay, foreach=True)
+    kind = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
+    return kind(group, betas=recipe.betas, weight_decay=decay, foreach=True)
 
 
 def _width_first(weight: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from interp.errors import unknown
 from interp.models.pair.model import PairConfig
 from interp.models.transformer.masks import Mask
+from interp.tasks import get_task
 from interp.tasks.base import Task
 from interp.tasks.first_unique import FirstUnique
 from interp.tasks.search.layout import PAD
@@ -15,6 +16,27 @@ from interp.training.search_transformer_recipe import SearchTransformerRecipe
 from interp.training.transformer_recipe import TransformerRecipe
 
 _FIRST_UNIQUE = TransformerRecipe(task=FirstUnique(), checks=((3000, 0.999),))
+
+_GROKKING = TransformerRecipe(
+    task=get_task("modular-addition"),
+    n_layers=1,
+    n_heads=4,
+    d_model=128,
+    d_mlp=512,
+    act_fn="relu",
+    normalization_type=None,
+    embedding_std=0.09,
+    matrix_gain=1.0,
+    batch_size="all",
+    optimizer="adamw",
+    weight_decay=1.0,
+    clip=None,
+    warmup=10,
+    decay=0,
+    steps=1000,
+    snapshots=(50, 100, 200, 300, 350, 400, 500, 700),
+    checks=((1000, 0.999),),
+)
 
 _PROPAGATOR = PairRecipe(
     task=SearchTask(49),
@@ -49,6 +71,21 @@ def _shallow(layers: int) -> PairRecipe:
 RECIPES: dict[str, Recipe] = {
     "first-unique": _FIRST_UNIQUE,
     "first-unique-no-self": replace(_FIRST_UNIQUE, masks=(Mask("no-self-attention", layer=0),)),
+    "addition": TransformerRecipe(
+        task=get_task("addition"), d_model=48, weight_decay=0.1, steps=7000, checks=((7000, 0.999),)
+    ),
+    "sorted-list": TransformerRecipe(
+        task=get_task("sorted-list"), n_layers=1, n_heads=2, d_model=96, checks=((3000, 0.999),)
+    ),
+    "maximum": TransformerRecipe(
+        task=get_task("maximum"),
+        n_layers=1,
+        n_heads=1,
+        d_model=32,
+        normalization_type=None,
+        checks=((3000, 0.999),),
+    ),
+    "modular-addition": _GROKKING,
     "propagator": _PROPAGATOR,
     "propagator-robust": replace(
         _PROPAGATOR, damping=0.8, combs=0.1, steps=2400, checks=((400, 0.97), (2400, 0.998))

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,9 @@ from interp.fingerprints import code_of, digest, settings_of
 from interp.models.checkpoints import describe, read_tensors, write_tensors
 from interp.models.family import Header, Model, Weights
 from interp.tasks.base import Task
+from interp.training.curves import Points
 from interp.training.recipe import Recipe
 
-SNAPSHOTS = 12
-"""How many are taken after step 0, at most."""
-SNAPSHOT_RATIO = 0.6
-"""Each snapshot's step, as a share of the next one's."""
 LABELLED_INPUTS = 1024
 """How many of a task's inputs and answers go into its digest."""
 LABELLED_AT_ONCE = 16
@@ -37,11 +34,7 @@ class Counters:
     step: int = 0
     examples: int = 0
     seconds: float = 0.0
-
-
-def snapshot_steps(steps: int) -> set[int]:
-    """Spaced by ratio, since most happens early."""
-    return {0, *(round(steps * SNAPSHOT_RATIO**i) for i in range(SNAPSHOTS))}
+    curves: Points = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -95,7 +88,11 @@ class RunFolder:
         except CheckpointError as error:
             raise CheckpointError(f"Cannot resume from {self.progress_file}: {error}.") from error
         self._require_same_run(header)
-        counts = {counter.name: header[counter.name] for counter in fields(Counters)}
+        counts = {
+            counter.name: header[counter.name]
+            for counter in fields(Counters)
+            if counter.name in header
+        }
         return Counters(**counts), tensors
 
     def _require_same_run(self, header: Header) -> None:
@@ -153,4 +150,5 @@ def _sample_of(task: Task) -> list[object]:
     """Some fixed inputs, the task's words, and digests of the right answers."""
     toks = task.draw(LABELLED_INPUTS, torch.Generator().manual_seed(0))
     answers = [digest(*task.answers(chunk)) for chunk in toks.split(LABELLED_AT_ONCE)]
-    return [toks, list(task.vocab), list(task.outputs), *answers]
+    split = [task.split_record()] if task.split_record() else []
+    return [toks, list(task.vocab), list(task.outputs), *answers, *split]

@@ -52,6 +52,7 @@ class SearchTransformerRecipe(TransformerRecipe):
             benchmark authors' model.
     """
 
+    batch_size: int = 128
     attention_dir: str = "bidirectional"
     decay: float = 0.3
     reach_weight: float = 12.0

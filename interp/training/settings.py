@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from interp.errors import InputError, unknown
 from interp.training.recipe import Recipe
@@ -17,7 +17,8 @@ def with_changes(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
     for name in changes:
         if name not in known:
             raise unknown("recipe setting", name, known)
-    if changes.keys() - {"attempts"}:  # The checks were set for the recipe as it stands.
+    changes_the_learning = bool(changes.keys() - {"attempts", "snapshots"})
+    if changes_the_learning:  # The checks were set for the recipe as it stands.
         changes = {"checks": (), **changes}
     checked = {name: _checked(recipe, name, value) for name, value in changes.items()}
     return replace(recipe, **checked)
@@ -33,7 +34,7 @@ def _checked(recipe: Recipe, name: str, value: object) -> Any:
 
 
 def _lists_as_tuples(value: object) -> object:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return tuple(_lists_as_tuples(item) for item in value)
     return value
 
@@ -46,7 +47,9 @@ def _type_in_words(declared: object) -> str:
 
 
 def _fits(value: object, declared: object) -> bool:
-    if get_origin(declared) is UnionType:
+    if get_origin(declared) is Literal:
+        return isinstance(value, str) and value in get_args(declared)
+    if get_origin(declared) in (UnionType, Union):
         return any(_fits(value, choice) for choice in get_args(declared))
     if get_origin(declared) is tuple:
         return isinstance(value, tuple) and _items_fit(value, get_args(declared))

@@ -31,6 +31,7 @@ from interp.models.transformer.sites import IN_THE_MLP, PATCHABLE_AXES, Hook
 from interp.models.vocabulary import Vocabulary
 from interp.models.weights import require_weights
 from interp.sites import Site
+from interp.tasks.base import Task
 from interp.tasks.batch import Batch
 from interp.tasks.inputs import EMPTY, Inputs, NamedInput, require_text, to_batch
 
@@ -70,6 +71,14 @@ class TransformerFamily(Family):
             for hook, axes in PATCHABLE_AXES.items()
             if not (cfg.attn_only and hook in IN_THE_MLP)
         }
+
+    def require_fit(self, task: Task) -> None:
+        super().require_fit(task)
+        if task.shows_answers and not self.is_causal:
+            raise InputError(
+                f"The model and the task do not match: inputs of {task.name} hold their answers "
+                "after the prompt, and a model with bidirectional attention could read them there."
+            )
 
     @cached_property
     def is_bridge(self) -> bool:

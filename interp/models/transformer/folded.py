@@ -98,7 +98,7 @@ class Mlp:
         if self.gate is None:
             neurons = activate(neurons)
         else:
-            neurons *= activate(self.gate.after_norm(normalised))
+            neurons = neurons * activate(self.gate.after_norm(normalised))
         return affine(neurons, self.W_out, self.b_out)
 
 

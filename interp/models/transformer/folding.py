@@ -24,14 +24,24 @@ def is_small(family: TransformerFamily) -> bool:
     return sum(weight.numel() for weight in family.model.parameters()) < SMALL_BELOW
 
 
-def fold(family: TransformerFamily, length: int = PROBE_LENGTH) -> Folded:
-    """Read a Transformer's weights, with rotary tables for inputs of up to `length` tokens."""
+def fold(
+    family: TransformerFamily, length: int = PROBE_LENGTH, for_training: bool = False
+) -> Folded:
+    """Read a Transformer's weights, with rotary tables for inputs of up to `length` tokens.
+
+    Only `for_training` do gradients flow from them back to the model.
+    """
+    with torch.set_grad_enabled(for_training):
+        return _read(family, length, for_training)
+
+
+def _read(family: TransformerFamily, length: int, for_training: bool) -> Folded:
     model = family.model
     if not model.embed.W_E.shape[1] == model.cfg.d_model == len(model.unembed.W_U):
         raise UnsupportedError(
             "This tool would not be exact: the model projects its embeddings to another width."
         )
-    weights = _Weights(family, max(length, PROBE_LENGTH))
+    weights = _Weights(family, max(length, PROBE_LENGTH), for_training)
     layers = tuple(map(weights.layer, range(model.cfg.n_layers)))
     positions = model.cfg.positional_embedding_type
     features = uncomputed_features(model.cfg)
@@ -53,17 +63,20 @@ def fold(family: TransformerFamily, length: int = PROBE_LENGTH) -> Folded:
 class _Weights:
     """Takes the parts of a `Folded` from a model."""
 
-    def __init__(self, family: TransformerFamily, length: int) -> None:
+    def __init__(self, family: TransformerFamily, length: int, for_training: bool) -> None:
         self.family = family
         self.model = family.model
         self.length = length
-        self.copies = is_small(family)
+        self.for_training = for_training
+        self.copies = not for_training and is_small(family)
         positions = modules.position_embeddings(self.model)
         self.positions = None if positions is None else self.keep(positions)
 
     def keep(self, weight: Tensor) -> Tensor:
         """A small model's weights are copied, so that a result outlives changes to the model."""
-        return weight.clone() if self.copies else weight
+        if self.for_training:
+            return weight
+        return weight.detach().clone() if self.copies else weight.detach()
 
     def affine(self, place: str, letter: str) -> tuple[Tensor, Tensor]:
         """Such as `W_Q` and `b_Q`, for the letter Q. A missing bias is zero."""

@@ -40,6 +40,15 @@ def forward(folded: Folded, toks: Int[Tensor, "batch pos"], sites: Collection[Si
     return Run(logits[0], {site: x[0] for site, x in whole.kept.items()})
 
 
+def last_logits(
+    folded: Folded, toks: Int[Tensor, "batch pos"], count: int
+) -> Float[Tensor, "batch count out"]:
+    """Those of the last `count` positions. The last layer has no need to finish any other."""
+    partial_pass = Pass(folded, folded.penalties(toks), first_finished=toks.shape[1] - count)
+    final = partial_pass.stream_of(toks)
+    return folded.unembed(final[0, :, -count:])
+
+
 class Pass:
     """One trip through the layers.
 
@@ -47,14 +56,20 @@ class Pass:
         folded: The weights.
         penalties: Each layer's attention mask, from `Folded.penalties`.
         keep: The sites whose activations are to be in `kept` afterwards.
+        first_finished: The last layer computes only the queries from this position on.
     """
 
     def __init__(
-        self, folded: Folded, penalties: Sequence[Tensor], keep: Collection[Site] = ()
+        self,
+        folded: Folded,
+        penalties: Sequence[Tensor],
+        keep: Collection[Site] = (),
+        first_finished: int = 0,
     ) -> None:
         self.folded = folded
         self.penalties = penalties
         self.keep = frozenset(keep)
+        self.first_finished = first_finished
         self.kept: Activations = {}
         self._table_rows: Tensor | None = None
 
@@ -88,7 +103,11 @@ class Pass:
         k = layer.rotate(self.visit(Hook.K.at(layer.index), k))
         k = self.visit(Hook.ROTATED_K.at(layer.index), k)
         v = self.visit(Hook.V.at(layer.index), v)
-        patterns = attention_patterns(layer, q, k, self.penalties[layer.index])
+        penalty = self.penalties[layer.index]
+        if self.first_finished and layer is self.folded.layers[-1]:
+            resid, q = (x[:, :, self.first_finished :] for x in (resid, q))
+            penalty = penalty[:, self.first_finished :]
+        patterns = attention_patterns(layer, q, k, penalty)
         if (site := Hook.PATTERN.at(layer.index)) in self.keep:
             self.kept[site] = stack_heads(patterns)
         return resid, mix_values(patterns, v)

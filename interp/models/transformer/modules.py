@@ -2,7 +2,7 @@
 
 A bridge's config may be wrong about them: it can name a default activation, or a window that
 nothing applies. So each function here asks the module that does the work. Weights come back in
-HookedTransformer's layout. `circuits.pieces` tests all of this against the model's own run.
+HookedTransformer's layout. `pieces` tests all of this against the model's own run.
 """
 
 from collections.abc import Callable
@@ -62,7 +62,10 @@ def _attention(model: Transformer, layer: int) -> Any:
 
 
 def weight_of(model: Transformer, name: str) -> Tensor | None:
-    """One weight by its HookedTransformer name, not copied. Shared keys are given once."""
+    """One weight by its HookedTransformer name, neither copied nor detached.
+
+    Shared keys and values are given once.
+    """
     weight = None
     if not is_bridge(model) and not model.cfg.ungroup_grouped_query_attention:
         # A HookedTransformer keeps shared keys and values under `_W_K` and so on.
@@ -70,7 +73,7 @@ def weight_of(model: Transformer, name: str) -> Tensor | None:
         weight = _lookup(model, f"{owner}._{short_name}")
     if weight is None:
         weight = _lookup(model, name)
-    return weight.detach() if isinstance(weight, Tensor) else None
+    return weight if isinstance(weight, Tensor) else None
 
 
 def norm_of(model: Transformer, name: str) -> Norm | None:
@@ -91,7 +94,7 @@ def norm_of(model: Transformer, name: str) -> Norm | None:
 
 def _copy_of(module: object, name: str) -> Tensor | None:
     weight = getattr(module, name, None)
-    return None if weight is None else weight.detach().clone()
+    return None if weight is None else weight.clone()
 
 
 def _stores_gain_minus_one(model: Transformer, norm_name: str) -> bool:
@@ -102,7 +105,7 @@ def _stores_gain_minus_one(model: Transformer, norm_name: str) -> bool:
 
 def token_embeddings(model: Transformer) -> Float[Tensor, "vocab d_model"]:
     """What each token puts into the residual stream, after any scale or norm on the way."""
-    table = model.embed.W_E.detach()
+    table = model.embed.W_E
     scale = getattr(_inner(model, "embed"), "embed_scale", None)
     if scale is not None:
         table = table * scale

@@ -123,9 +123,7 @@ def find_circuit(
     family = TransformerFamily.of(model, task)
     task = family.require_task()
     _check_arguments(keep, metric, size)
-    clean, corrupt, held_out, others = (
-        task.sample(4 * size, seed).toks.to(family.device).split(size)
-    )
+    clean, corrupt, held_out, others = _four_sets(family, size, seed).to(family.device).split(size)
     wired = WiredModel(family, task.seq_len)
     _require_room(wired, clean)
 
@@ -140,6 +138,14 @@ def find_circuit(
     needs = sorted(zip(kept, without_each, strict=True), key=lambda pair: pair[1])
     edges = {edge: found - without for edge, without in needs}
     return Circuit(edges, len(order), metric, keep, found, chance, curve)
+
+
+def _four_sets(family: TransformerFamily, size: int, seed: int) -> Int[Tensor, "batch pos"]:
+    """Two sets of inputs to search on, and two to judge on. A split keeps those apart."""
+    task = family.require_same_split()
+    if task.split_record() is None:
+        return task.sample(4 * size, seed).toks
+    return torch.cat([part.sample(2 * size, seed).toks for part in (task.training, task.held_out)])
 
 
 def _check_arguments(keep: float, metric: str, size: int) -> None:

@@ -206,6 +206,7 @@ DASHES = ("solid", "dash", "dot")
 SYMBOLS = ("circle-open", "square-open", "x-thin-open", "diamond-open", "cross-thin-open")
 """Open shapes, so that curves which coincide can both be seen."""
 MOST_WHOLE_TICKS = 11
+MOST_MARKERS = 50
 
 
 def lines(curves: Curves) -> go.Figure:
@@ -218,9 +219,11 @@ def lines(curves: Curves) -> go.Figure:
     figure.update_xaxes(title=text(curves.x), type="linear", zeroline=False)
     if curves.log_x:
         figure.update_xaxes(type="log", dtick="D2", minorloglabels="complete")
-    elif all_x.nunique() <= MOST_WHOLE_TICKS and all_x.diff().max() == 1:
+    elif all_x.nunique() <= MOST_WHOLE_TICKS and (all_x.nunique() == 1 or all_x.diff().max() == 1):
         figure.update_xaxes(dtick=1)
     figure.update_yaxes(title=text(curves.y), zeroline=False)
+    if curves.log_y:
+        figure.update_yaxes(type="log", dtick=1, exponentformat="power")
     figure.update_layout(showlegend=len(figure.data) > 1)
     return styled(figure, curves.title)
 
@@ -236,7 +239,7 @@ def _add_curve(
         x=x.clip(lower=1) if curves.log_x else x,
         y=y,
         name=text(name),
-        mode="lines+markers",
+        mode="lines+markers" if len(points) <= MOST_MARKERS else "lines",
         line={"color": colour, "dash": DASHES[laps % len(DASHES)]},
         marker={"symbol": SYMBOLS[index % len(SYMBOLS)], "size": 8, "line_width": 1.5},
     )

@@ -6,6 +6,7 @@ from numbers import Real
 import plotly.graph_objects as go
 
 from interp.errors import InputError
+from interp.models.completing import Completions
 from interp.models.evaluation import Evaluation
 from interp.results import Curves, Labelled
 from interp.viz.figures.charts import Panel, bars, heatmaps, lines
@@ -51,3 +52,11 @@ def _evaluation(result: Evaluation) -> go.Figure:
     frame["series"] = ["test sets" if isinstance(label, Real) else str(label) for label in labels]
     title = f"Accuracy by {result.by}, with 95% intervals"
     return lines(Curves(title, frame, x=result.by, y="accuracy", series="series"))
+
+
+@plot.register
+def _completions(result: Completions) -> go.Figure:
+    shares = result.right.double().mean(0).tolist()
+    tokens = [f"token {index + 1}" for index in range(len(shares))]
+    title = f"Share right in {len(result.ids):,} completions"
+    return bars(title, tokens, "token of the answer", {"share right": shares})

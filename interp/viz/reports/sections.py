@@ -20,9 +20,9 @@ FAILURES = "Where it breaks"
 
 EVALUATED_INPUTS = 1000
 VERIFIED_INPUTS = 100_000
-BUDGET_FOR_FREE_STRINGS = 10_000
+BUDGET_FOR_SEQUENCES = 10_000
 BUDGET_FOR_OTHER_INPUTS = 1_500
-"""Smaller, since a task with no alphabet makes each new input by code of its own."""
+"""Smaller, since such a task makes each new input by code of its own."""
 
 
 @singledispatch
@@ -68,13 +68,13 @@ def failures(
     """
     model = subject.model
     task = subject.family.require_task()
-    budget = BUDGET_FOR_FREE_STRINGS if task.alphabet else BUDGET_FOR_OTHER_INPUTS
+    budget = BUDGET_FOR_SEQUENCES if task.takes_beginnings else BUDGET_FOR_OTHER_INPUTS
     found = find_adversarial(model, task, budget=budget)
     yield Exhibit(
         found, "Failures found by search, by kind. Counts follow the search, and are not rates."
     )
 
-    proof = verify_if_possible(model, task, task.longest_within(VERIFIED_INPUTS))
+    proof = verify_if_possible(model, task, VERIFIED_INPUTS)
     if proof is not None:
         yield Exhibit(proof.plot(), f"{proof.summary()} These counts are exact.")
 
