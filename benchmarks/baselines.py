@@ -144,5 +144,11 @@ def brute_force(model, task, toks):
     return sum((model(x)[:, -1].argmax(-1) != task.label(x)[:, -1]).sum() for x in toks.split(2000))
 
 
+def wrong_sums(model, toks):
+    """Which additions fail. The last digit is not run, and the batches have the best size."""
+    said = [model(x[:, :-1])[:, -4:].argmax(-1) for x in toks.split(250)]
+    return (torch.cat(said) != toks[:, -4:]).any(1)
+
+
 def every_row(model, toks):
     return model.run_with_hooks(toks, fwd_hooks=[("blocks.0.hook_walks", lambda x, hook: None)])

@@ -80,6 +80,15 @@ def targets():
             do(usual.brute_force, MODEL, TASK, sample),
             len(sample) / count,
         )
+    adder, sums = interp.load_model("addition"), interp.get_task("addition").sample(200_000).toks
+    yield Case(
+        "verify, addition",
+        "25 million sums",
+        do(interp.verify, adder, progress=False),
+        "batched brute force",
+        do(usual.wrong_sums, adder, sums),
+        len(sums) / 5000**2,
+    )
     yield Case(
         "search questions", "100,000 at 49 vertices", do(interp.get_task("search").sample, 100_000)
     )

@@ -41,3 +41,15 @@ def test_the_loop_on_a_bridge():
     cells = interp.patch(model, *pair, by=("layer", "head", "position"), denoise=True, **GAP)
     looped = baselines.head_by_position(model, *pair, tuned=False)
     assert_close(looped, cells.values.flatten() + cells.baseline, 1e-4)
+
+
+@torch.no_grad()
+def test_brute_force_on_a_part_of_the_additions():
+    """Those that begin 49, and whose second number ends in 99: long carries, where it errs."""
+    part = interp.get_task("addition", train_share=1)
+    part.prompt = ["4", "9", *part.prompt[2:7], "9", "9", "="]
+    model = interp.load_model("addition")
+    sums = [f"{a}+{b:04}={a + b}" for a in range(4900, 5000) for b in range(99, 5000, 100)]
+    wrong = baselines.wrong_sums(model, part.dataset(sums).toks)
+    proof = interp.verify(model, part, progress=False)
+    assert (proof.inputs, proof.failures) == (5000, wrong.sum()) and proof.failures > 0

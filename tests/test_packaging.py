@@ -22,6 +22,7 @@ def test_a_fresh_install_works(tmp_path, source):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=ROOT)
         (package,) = tmp_path.glob("*.whl")
+        assert package.stat().st_size < 20e6
         names = zipfile.ZipFile(package).namelist()
         assert {"interp/py.typed", "interp/checkpoints/or-join.safetensors"} <= set(names)
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)

@@ -1,6 +1,7 @@
 """What the shipped checkpoints score."""
 
 import pytest
+import torch
 
 import interp
 from interp.models.family import family_of
@@ -20,6 +21,29 @@ def accuracy(name, size, **settings):
 @pytest.mark.parametrize("name", ["first-unique", "first-unique-no-self"])
 def test_first_unique(name):
     assert interp.evaluate(interp.load_model(name), size=10_000).accuracy >= 0.999
+
+
+@pytest.mark.parametrize("name", ["addition", "sorted-list", "modular-addition", "maximum"])
+def test_held_out_answers(name):
+    model = interp.load_model(name)
+    result = interp.evaluate(model, size=10_000)
+    assert result.inputs == "held-out inputs" and result.accuracy >= 0.999
+    assert interp.record_of(model).training["split"] == interp.get_task(name).split_record()
+
+
+def test_modular_addition_groks():
+    snapshots = interp.load_snapshots("modular-addition")
+    results = {step: interp.evaluate(model) for step, model in snapshots.items()}
+    assert results[100].training.accuracy == 1 and results[100].accuracy < 0.2
+    assert any(0.3 < result.accuracy < 0.9 for result in results.values())
+    assert max(results) == 1000 and results[1000].accuracy == 1
+
+
+def test_eight_frequencies_hold_most_of_its_embedding():
+    embedding = interp.load_model("modular-addition", fold=False).embed.W_E[:113]
+    power = torch.fft.fft(embedding, dim=0).abs().square().sum(1)
+    with_its_mirror = 2 * power[1:57]
+    assert with_its_mirror.topk(8).values.sum() > 0.85 * power.sum()
 
 
 def test_evaluate_counts_as_a_loop_does(task):
