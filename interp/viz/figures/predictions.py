@@ -1,6 +1,7 @@
 """The figure of a model's probabilities beside the right answers."""
 
 import plotly.graph_objects as go
+import torch
 
 from interp.models.predicting import Predictions
 from interp.viz.figures.charts import Panel, heatmaps
@@ -8,6 +9,9 @@ from interp.viz.figures.registry import plot
 from interp.viz.figures.style import ORANGE
 
 TITLE = "Probability of each answer, with the right ones ringed"
+MOST_ROWS = 32
+LEAST_SHOWN = 0.001
+"""Of more outputs than that, only those that are right or this likely somewhere are shown."""
 
 
 @plot.register
@@ -15,11 +19,16 @@ def _predictions(result: Predictions, batch: int = 0) -> go.Figure:
     values = result[batch]
     tokens = enumerate(result.str_toks[batch])
     words = [word for position, word in tokens if position in result.axes["position"]]
-    panel = Panel("", values[: len(words)].T, result.axes["output"], words)
+    valid = result.valid[batch]
+    shown = torch.arange(values.shape[1])
+    if len(shown) > MOST_ROWS:
+        shown = shown[(valid | (values >= LEAST_SHOWN)).any(0)]
+    names = [result.axes["output"][output] for output in shown.tolist()]
+    panel = Panel("", values[: len(words), shown].T, names, words)
     figure = heatmaps(TITLE, [panel], "answer", "input")
 
     heatmap = figure.data[0]
-    positions, outputs = result.valid[batch].nonzero().T.tolist()
+    positions, outputs = valid[:, shown].nonzero().T.tolist()
     figure.add_scatter(
         x=[heatmap.x[position] for position in positions],
         y=[heatmap.y[output] for output in outputs],

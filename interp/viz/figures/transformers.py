@@ -1,5 +1,6 @@
 """Figures of a Transformer's circuits, attribution, edges and head roles."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 
 import plotly.graph_objects as go
@@ -164,9 +165,11 @@ def _edges(result: EdgeEffects) -> go.Figure:
 def _roles(result: HeadRoles) -> go.Figure:
     scores = result.scores
     heads = scores.axes["head"]
-    tokens = scores.axes["token"]
-    panels = [Panel(habit, scores[habit], heads, tokens, limit=1) for habit in HABITS]
+    is_measured = ~scores.values.isnan().flatten(0, 1).all(0)
+    tokens = list(itertools.compress(scores.axes["token"], is_measured))
+    panels = [Panel(x, scores[x][:, is_measured], heads, tokens, limit=1) for x in HABITS]
     for role, title in (("copying", "own logit"), ("serves", "strongest circuit")):
         if role in scores.axes["role"]:
-            panels.append(Panel(title, scores[role], heads, tokens))
+            panels.append(Panel(title, scores[role][:, is_measured], heads, tokens))
+    panels = [panel for panel in panels if not panel.values.isnan().all()] or panels
     return heatmaps("Head roles by token", panels, "head", "token", shared=False)

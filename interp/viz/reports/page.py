@@ -95,8 +95,8 @@ def _description(family: Family) -> str:
 
     record = record_of(family.model)
     training = record.training
-    if "examples" in training:
-        text += f" Trained on {training['examples']} examples, from seed {training.get('seed')}."
+    if isinstance(examples := training.get("examples"), int):
+        text += f" Trained on {examples:,} examples, from seed {training.get('seed')}."
     if record.assumed:
         settings = ", ".join(f"{name}={value!r}" for name, value in record.assumed.items())
         text += (

@@ -39,7 +39,9 @@ inputs_without_task.register(TransformerFamily, TransformerFamily.probe_tokens)
 @describe_model.register
 def _description(family: TransformerFamily) -> str:
     cfg = family.model.cfg
-    return f"A Transformer of {cfg.n_layers} layers, {cfg.n_heads} heads and width {cfg.d_model}"
+    layers = "1 layer" if cfg.n_layers == 1 else f"{cfg.n_layers} layers"
+    heads = "1 head" if cfg.n_heads == 1 else f"{cfg.n_heads} heads"
+    return f"A Transformer of {layers}, {heads} and width {cfg.d_model}"
 
 
 @sections_for_family.register
