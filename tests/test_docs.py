@@ -46,6 +46,15 @@ def test_the_state_dict_example(tmp_path, monkeypatch):
     assert interp.record_of(names["model"]).assumed["attention_dir"] == "causal"
 
 
+def test_the_grokking_example_is_the_shipped_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = blocks(ROOT / "docs/training.md", "python slow")
+    exec(example.replace("steps=1000", "steps=2"), names := {})
+    shown = interp.record_of(names["model"]).training["settings"]
+    shipped = interp.record_of(interp.load_model("modular-addition")).training["settings"]
+    assert shown == shipped | {"steps": 2, "checks": []}
+
+
 def test_command_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line in blocks(ROOT / "docs/reference.md", "sh")[0].splitlines():
@@ -68,4 +77,4 @@ def test_every_public_name_is_listed():
 def test_links(page):
     for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (file := page.parent / target).exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text().lower()
+        assert not anchor or f"#-{anchor}\n" in file.read_text().lower().replace(" ", "-")
