@@ -12,6 +12,8 @@ from interp.results import Labelled, Result
 PUBLIC = {name: getattr(interp, name) for name in interp.__all__}
 FUNCTIONS = {name: x for name, x in PUBLIC.items() if inspect.isfunction(x)}
 CLASSES = {name: x for name, x in PUBLIC.items() if inspect.isclass(x)}
+READ_THE_RECORD = ("record_of", "loss_curves")
+"""They run no model, so a task would mean nothing to them."""
 
 
 def subclasses(base):
@@ -65,4 +67,4 @@ def test_a_result_gives_its_fields_an_example_and_the_options_of_its_plot(name):
 def test_arguments_have_one_name(name):
     names = parameters(FUNCTIONS[name])
     assert "inputs" not in names and ("data" not in names or name == "evaluate")
-    assert "task" in names or "model" not in names or name == "record_of"
+    assert "task" in names or "model" not in names or name in READ_THE_RECORD

@@ -193,8 +193,12 @@ def test_what_the_family_does_not_provide_is_refused(network, task):
     found = interp.find_adversarial(network, task, budget=500)
     with pytest.raises(interp.InterpError, match="no way to split the logits of a recurrent"):
         interp.explain_failure(network, found[-1])
-    with pytest.raises(interp.InterpError, match="cannot be copied for training"):
-        interp.harden(network, found)
+
+
+def test_harden(network, task):
+    before = interp.evaluate(network, task).loss
+    hardened = interp.harden(network, task, rounds=1, steps=50, budget=200, progress=False).model
+    assert interp.evaluate(hardened).loss < before == interp.evaluate(network, task).loss
 
 
 def test_the_built_in_models_keep_their_families(model, propagator):

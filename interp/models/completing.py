@@ -112,11 +112,11 @@ def complete(model: Model, toks: Inputs, *, task: TaskChoice = None) -> Completi
     """Let a model write its own answer to each prompt, by always taking the likeliest token.
 
     >>> import interp
-    >>> complete(interp.load_model("addition"), ["2764+1504=", "0999+0001="])
+    >>> complete(interp.load_model("addition"), ["2764+1504=", "0123+4567="])
     2 of 2 completions are right.
         prompt answer completion  right
     2764+1504=   4268       4268   True
-    0999+0001=   1000       1000   True
+    0123+4567=   4690       4690   True
 
     Args:
         model: Any model.

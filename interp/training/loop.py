@@ -70,9 +70,9 @@ def train(
         and `loss_curves` how its loss fell.
     """
     require_count("seed", seed, least=0)
-    if changes.get("snapshots") and run_dir is None:
-        raise InputError("Snapshots are kept in a folder, so pass run_dir= too.")
     chosen = with_changes(recipe_for(recipe), changes)
+    if changes.get("snapshots") and run_dir is None:
+        raise InputError("The snapshots need a folder to be kept in, so pass run_dir= too.")
     name = recipe if isinstance(recipe, str) else type(chosen).__name__
     identity = _identity(name, chosen, hooks, seed)
     run = _Run(chosen, identity, choose_device(device), hooks, shows_progress=progress)

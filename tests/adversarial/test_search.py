@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import interp
-from interp.errors import InputError, UnsupportedError
+from interp.errors import InputError
 from tests.architectures.families import random_bridge
 from tests.architectures.hook_loops import Echo
 from tests.helpers import (
@@ -139,9 +139,13 @@ def test_shrinking_a_right_answer_is_refused(model):
         interp.shrink(model, None, "?abc")
 
 
-def test_hardening_refuses_a_model_that_its_copy_would_not_match():
-    with pytest.raises(UnsupportedError, match="other probabilities"):
-        interp.harden(random_bridge("Llama"), Echo())
+@pytest.mark.parametrize("family", ["Llama", "GPT-2", "Gemma"])
+def test_hardening_a_bridge_leaves_the_original_alone(family):
+    model, task = random_bridge(family), Echo()
+    before = interp.evaluate(model, task).loss
+    hardened = interp.harden(model, task, rounds=1, steps=30, budget=100, progress=False).model
+    assert interp.evaluate(hardened).loss < 0.9 * before
+    assert interp.evaluate(model, task).loss == before
 
 
 def test_hardening_trains_a_copy_on_the_failures(model, task, monkeypatch):
