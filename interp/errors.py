@@ -4,13 +4,10 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
 
 SHOWN_CHOICES = 20
 SEARCHED_CHOICES = 5_000
 """How many choices are compared with a misspelt name. A whole vocabulary would be slow."""
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
 
 class InterpError(Exception):
@@ -80,7 +77,9 @@ def require_between(name: str, value: float, least: float, most: float) -> None:
         raise InputError(f"{name} must be from {least:g} to {most:g}, got {value!r}.")
 
 
-def suggests_keywords(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+def suggests_keywords[**Arguments, Returned](
+    function: Callable[Arguments, Returned],
+) -> Callable[Arguments, Returned]:
     """For a function with many keywords: answer a misspelt one with the nearest that it has."""
     known = inspect.signature(function).parameters
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from interp.adversarial.failures import Failure, Failures, judge_each
 from interp.adversarial.goals import Goal
@@ -13,10 +13,8 @@ from interp.models.scoring import task_inputs
 from interp.tasks.base import Task
 from interp.tasks.inputs import Inputs
 
-Returned = TypeVar("Returned")
 
-
-def task_may_come_second(tool: Callable[..., Returned]) -> Callable[..., Returned]:
+def task_may_come_second[Returned](tool: Callable[..., Returned]) -> Callable[..., Returned]:
     """Let `tool(model, failure, *, task)` also be called as `tool(model, task, failure)`."""
     _, failure, *_ = inspect.signature(tool).parameters.values()
     is_optional = failure.default is not inspect.Parameter.empty

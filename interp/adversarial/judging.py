@@ -81,7 +81,7 @@ def arbiter_of(family: Family) -> Family:
     try:
         precise = family.in_float64()
         precise.run(family.require_task().sample(2).toks.to(precise.device))
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         return family
     return precise
 

@@ -58,7 +58,7 @@ def read_settings(pairs: list[str] | None, function: Callable[..., object]) -> d
             raise InputError(f"Unknown setting {name!r}. See --help for the options.")
         try:
             settings[name] = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             settings[name] = JSON_WORDS.get(value, value)
     return settings
 

@@ -1,7 +1,7 @@
 """A user's question as a model reads it, with the way back to the user's own names."""
 
 from collections.abc import Hashable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import networkx as nx
 from jaxtyping import Float, Int
@@ -15,7 +15,7 @@ from interp.tasks.search.layout import size_of
 from interp.tasks.search.question import Question
 from interp.tasks.search.task import SearchTask
 
-AnyQuestion: TypeAlias = Inputs | nx.Graph
+type AnyQuestion = Inputs | nx.Graph
 """A `Question`, its text or its tokens, or a graph with `start` and `goal` attributes."""
 
 

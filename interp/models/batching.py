@@ -30,7 +30,7 @@ def depends_on_batch(family: Family, toks: Int[Tensor, "batch pos"]) -> bool:
     is_random = largest(logits_of(toks) - alone) > allowed
     try:
         mixed = logits_of(torch.cat([family.strangers(toks), toks.flip(0)]))
-    except (RuntimeError, IndexError):  # A hook holds a tensor of the batch's size.
+    except RuntimeError, IndexError:  # A hook holds a tensor of the batch's size.
         return True
     among_others = mixed[len(toks) :].flip(0)
     return not is_random and largest(among_others - alone) > allowed

@@ -187,6 +187,6 @@ def is_from_the_end(position: Positions) -> bool:
 def _whole_numbers(given: object) -> Tensor | None:
     try:
         numbers = torch.as_tensor(given).cpu()
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         return None
     return None if numbers.is_floating_point() or numbers.dtype == torch.bool else numbers.long()

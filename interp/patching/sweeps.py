@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Generic, TypeVar
 
 import pandas as pd
 import torch
@@ -42,10 +41,7 @@ class Experiment(ABC):
         """The metric's derivative for patching each cell, once all are patched by `share`."""
 
 
-Prepared = TypeVar("Prepared")
-
-
-class Chunks(Generic[Prepared]):
+class Chunks[Prepared]:
     """The metric's inputs, a few at a time. Each chunk is prepared only when it is reached."""
 
     def __init__(

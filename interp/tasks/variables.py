@@ -6,7 +6,7 @@ and floats are quantities.
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Int, Shaped
@@ -19,10 +19,9 @@ if TYPE_CHECKING:
     from interp.tasks.base import Task
 
 Values = Shaped[Tensor, "batch pos"]
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def variable(method: Method) -> Method:
+def variable[Method: Callable[..., Any]](method: Method) -> Method:
     """Make a method of a task one of its `variables`.
 
     >>> import interp
@@ -81,7 +80,7 @@ class Variables(Mapping[str, Callable[[Inputs], Values]]):
         return name in self._methods
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+        return self[name] if name in self else default
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._methods)

@@ -65,4 +65,4 @@ def _fits(value: object, declared: object) -> bool:
 def _items_fit(items: tuple[object, ...], declared: tuple[object, ...]) -> bool:
     if declared[-1] is Ellipsis:  # Any number of items, as in `tuple[int, ...]`.
         return all(_fits(item, declared[0]) for item in items)
-    return len(items) == len(declared) and all(map(_fits, items, declared))
+    return len(items) == len(declared) and all(map(_fits, items, declared, strict=True))

@@ -365,6 +365,6 @@ def works(case, column):
     try:
         for check in TOOLS[column]:
             check(case)
-    except (UnsupportedError, CheckpointError):
+    except UnsupportedError, CheckpointError:
         return False
     return True

@@ -144,7 +144,7 @@ def test_a_loaded_model_has_the_same_weights_and_saves_again(fold, file):
     model = random_bridge("Llama")
     copy = round_trip(round_trip(model, file, fold=fold), file, fold=fold)
     assert not copy.training
-    assert all(map(torch.equal, copy.parameters(), model.parameters()))
+    assert all(map(torch.equal, copy.parameters(), model.parameters(), strict=True))
 
 
 def test_masks_come_back(file):

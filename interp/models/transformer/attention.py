@@ -65,7 +65,7 @@ def largest_score(layer: Layer, q: Tensor, k: Tensor) -> float:
 
 
 def _common_batch(first: torch.Size, second: torch.Size) -> torch.Size:
-    return torch.Size(map(max, first, second))
+    return torch.Size(map(max, first, second, strict=True))
 
 
 def _by_head(x: Float[Tensor, "... pos head d_head"], batch: torch.Size) -> tuple[Tensor, ...]:
