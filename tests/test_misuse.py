@@ -113,3 +113,12 @@ for request in requests:
 def test_large_requests_are_refused_under_a_memory_cap():
     run = subprocess.run([sys.executable, "-c", CAPPED], capture_output=True, text=True)
     assert run.stdout.split() == ["refused"] * 9, run.stderr
+
+
+def test_shapes_are_checked_in_these_tests():
+    from jaxtyping import TypeCheckError
+
+    from interp.models.scoring import answer_margin
+
+    with pytest.raises(TypeCheckError, match="valid"):
+        answer_margin(torch.zeros(2, 3), torch.ones(2, 1, dtype=torch.bool))
