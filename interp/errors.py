@@ -56,7 +56,9 @@ def unknown(kind: str, given: object, known: Iterable[object]) -> LabelError:
     Unknown task 'serach'. Did you mean 'search'? Choose from: first-unique, search.
     """
     choices = [str(choice) for choice in known]
-    nearest = difflib.get_close_matches(str(given), choices[:SEARCHED_CHOICES], n=1)
+    searched = choices[:SEARCHED_CHOICES]
+    in_another_case = [choice for choice in searched if choice.lower() == str(given).lower()]
+    nearest = in_another_case or difflib.get_close_matches(str(given), searched, n=1)
     is_number = isinstance(given, int)  # -1 is not a misspelling of 1.
     hint = f" Did you mean {nearest[0]!r}?" if nearest and not is_number else ""
     listed = ", ".join(choices[:SHOWN_CHOICES])

@@ -49,9 +49,11 @@ def test_the_state_dict_example(tmp_path, monkeypatch):
 def test_the_grokking_example_is_the_shipped_recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (example,) = blocks(ROOT / "docs/training.md", "python slow")
-    exec(example.replace("steps=1000", "steps=2"), names := {})
+    shortened = re.sub(r"snapshots=.*", "", example.replace("steps=1000", "steps=2"))
+    exec(shortened, names := {})
     shown = interp.record_of(names["model"]).training["settings"]
     shipped = interp.record_of(interp.load_model("modular-addition")).training["settings"]
+    assert f"snapshots={tuple(shipped.pop('snapshots'))}" in example
     assert shown == shipped | {"steps": 2, "checks": []}
 
 

@@ -32,13 +32,13 @@ class GivenInputs(Judge):
     def __call__(self, toks: Int[Tensor, "batch pos"]) -> dict[int, Tally]:
         tally = Tally()
         for chunk in toks.split(rows_of_logits(self.task, toks)):
-            tally.add(self.settled(chunk, self.verdicts(self.panel.runner, chunk, 0)))
+            tally.add(self.settled(chunk, self.verdicts(self.panel.runner, chunk)))
         return {toks.shape[1] - len(self.task.prefix): tally}
 
 
 @dataclass(frozen=True)
 class GivenPrompts(GivenInputs, CompletionJudge):
-    """The same, where answers may be judged by the model's own completion."""
+    """It takes its shards as `GivenInputs` does, and its `verdicts` from `CompletionJudge`."""
 
 
 def judge_of_given(

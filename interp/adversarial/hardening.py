@@ -73,17 +73,20 @@ class Hardening(Result):
         model: The hardened copy, or the model as given if no failure was found to train on.
         rounds: For each round: the accuracy, how many failures were found, the worst margin, and
             where inputs can be listed, how many of the shortest fail.
+        stopped: Why there were fewer rounds than were asked for, if there were.
     """
 
     model: Model
     rounds: pd.DataFrame
+    stopped: str = ""
 
     def plot(self) -> Figure:
         """A line of the worst margin that each round's attack found."""
         return self._figure()
 
     def summary(self) -> str:
-        return "Each round is attacked afresh, with a new seed. Round 0 is the model as given."
+        text = "Each round is attacked afresh, with a new seed. Round 0 is the model as given."
+        return f"{text} {self.stopped}".strip()
 
     def to_frame(self) -> pd.DataFrame:
         return self.rounds.copy()
@@ -133,7 +136,7 @@ def harden(
     """
     failures = _as_sequence(failures)
     family = family_for(model, task, failures)
-    task = family.require_task()
+    task = family.require_task().whole
     require_count("rounds", rounds)
     _require_copyable(family)
     family.require_same_split()
@@ -147,7 +150,10 @@ def harden(
         measurements, found = _attack(model, task, budget, seed + done)
         rows.append({"round": done, **measurements})
         hard += _for_training(task, (failure.toks[0] for failure in found))
-        if done == rounds or not hard:
+        if not hard:
+            cause = "every failure is held out by the split" if found or failures else "none failed"
+            return Hardening(model, pd.DataFrame(rows), f"Nothing was trained, since {cause}.")
+        if done == rounds:
             break
         recipe = FineTuning(
             task=task, model=model, hard=hard, steps=steps, rate=rate, warmup=WARMUP_STEPS
@@ -165,7 +171,12 @@ def _for_training(task: Task, inputs: Iterable[Tensor]) -> list[Tensor]:
     """Without the held-out ones. A mere beginning is judged in each batch, once it has an end."""
     if task.split_record() is None:
         return list(inputs)
-    return [x for x in inputs if task.labelling_fault(x[None]) or len(task.training.mend(x[None]))]
+
+    def may_be_trained_on(toks: Tensor) -> bool:
+        is_a_beginning = task.labelling_fault(toks[None]) is not None
+        return is_a_beginning or len(task.training.mend(toks[None])) > 0
+
+    return list(filter(may_be_trained_on, inputs))
 
 
 def _as_sequence(failures: Iterable[Inputs]) -> Sequence[Inputs]:

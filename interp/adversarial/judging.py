@@ -101,7 +101,7 @@ class Judge(ABC):
     def __call__(self, *shard: Any, **_: Any) -> dict[int, Tally]:
         """The tallies of a shard, by length."""
 
-    def verdicts(self, runner: Runner, toks: Int[Tensor, "batch pos"], first: int) -> Verdicts:
+    def verdicts(self, runner: Runner, toks: Int[Tensor, "batch pos"], first: int = 0) -> Verdicts:
         """On the answers from position `first` on, the plain way: each input is run whole."""
         answers = AnswerKey(self.task, toks).answers(first)
         return verdicts_on(toks, logits_of(runner, toks), answers)

@@ -98,7 +98,9 @@ class SavedProgress(Progress):
 
     def _require_same_run(self, saved: dict[str, Any]) -> None:
         if saved["run"] != self.run:
-            raise ValueError("it is from another model, task or max_len")
+            raise ValueError(
+                "it is from another model, task or max_len, side of the split, or greedy"
+            )
         if not agree(self.family, torch.tensor(saved["probe"]), self.probe):
             raise ValueError("it is from another model, or one with other hooks")
         answers = ""

@@ -47,24 +47,31 @@ class CompletionJudge(Judge):
     task: PromptTask
     greedy: bool
 
-    def verdicts(self, runner: Runner, toks: Int[Tensor, "batch pos"], first: int) -> Verdicts:
-        if not self.greedy:
+    @property
+    def reads_itself(self) -> bool:
+        """An answer of one token is never read back, so a greedy one is judged as any other."""
+        return self.greedy and self.task.answer_length > 1
+
+    def verdicts(self, runner: Runner, toks: Int[Tensor, "batch pos"], first: int = 0) -> Verdicts:
+        if not self.reads_itself:
             return super().verdicts(runner, toks, first)
         prompts = self.task.prompts_of(toks)
+        counts = self.task.scored_tokens(toks)
         margins = label_margin(self._greedy_logits(runner, prompts), self.task.answer_to(prompts))
-        return Verdicts.of_table(margins)._replace(margin=_first_wrong(margins).values.double())
+        first_wrong = _first_wrong(margins, counts).values.double()
+        return Verdicts.of_table(margins, counts)._replace(margin=first_wrong)
 
     def _greedy_logits(self, runner: Runner, prompts: Prompts) -> Float[Tensor, "batch answer out"]:
         return greedy_logits(partial(logits_of, runner), self.task, prompts)
 
     def examples(self, family: Family, length: int, inputs: list[Tensor]) -> list[Failure]:
-        if not self.greedy or not inputs:
+        if not self.reads_itself or not inputs:
             return super().examples(family, length, inputs)
         toks = torch.stack(inputs)
         prompts = self.task.prompts_of(toks)
         answer = self.task.answer_to(prompts)
         logits = self._greedy_logits(family, prompts)
-        margin, token = _first_wrong(label_margin(logits, answer))
+        margin, token = _first_wrong(label_margin(logits, answer), self.task.scored_tokens(toks))
         rows = torch.arange(len(toks))
         expected = answer[rows, token]
         predicted = logits[rows, token].scatter(1, expected[:, None], -torch.inf).argmax(1)
@@ -77,8 +84,11 @@ class _Place(NamedTuple):
     token: Int[Tensor, " batch"]
 
 
-def _first_wrong(margins: Float[Tensor, "batch answer"]) -> _Place:
+def _first_wrong(
+    margins: Float[Tensor, "batch answer"], counts: Bool[Tensor, "batch answer"]
+) -> _Place:
     """In each answer, the first wrong token's margin and place, or else the closest call's."""
+    margins = margins.where(counts, torch.inf)
     is_wrong = margins <= 0
     token = torch.where(is_wrong.any(1), is_wrong.byte().argmax(1), margins.argmin(1))
     return _Place(margins[torch.arange(len(margins)), token], token)
@@ -86,7 +96,7 @@ def _first_wrong(margins: Float[Tensor, "batch answer"]) -> _Place:
 
 @dataclass(frozen=True)
 class PromptEnumerator(CompletionJudge, Exhaustive):
-    """A shard is a range of the prompts' numbers in their format."""
+    """It judges as a `CompletionJudge`. A shard is a range of the prompts' numbers."""
 
     @classmethod
     def of(
@@ -94,7 +104,7 @@ class PromptEnumerator(CompletionJudge, Exhaustive):
     ) -> "PromptEnumerator":
         """One that shares the stems, if an extender is found to give the model's own logits."""
         plain = cls(task, Panel.of(family, arbiter, task.sample(SAMPLED_INPUTS).toks), greedy)
-        may_share = family.is_causal and task.has_one_answer
+        may_share = family.is_causal and task.has_one_completion
         extender = extender_of(family, task.seq_len) if may_share else None
         if extender is None or not plain._matches_model(extender, family):
             return plain
@@ -189,8 +199,9 @@ class PromptEnumerator(CompletionJudge, Exhaustive):
         runner = self.panel.runner
         if not isinstance(runner, Extender):
             toks = self.task.with_answers(prompts[is_kept])
-            return self.settled(toks, self.verdicts(runner, toks, 0))
+            return self.settled(toks, self.verdicts(runner, toks))
 
+        # The extender needs as many tails for each stem, so some are run twice and dropped after.
         rows, is_real = _side_by_side(is_kept.view(-1, self.n_tails))
         prompts = prompts[rows.flatten()]
         answer = self.task.answer_to(prompts)
@@ -199,10 +210,10 @@ class PromptEnumerator(CompletionJudge, Exhaustive):
         margins = label_margin(widened(logits), answer)
         if not is_real.all():
             toks, margins = (x[is_real.flatten()] for x in (toks, margins))
-        verdicts = Verdicts.of_table(margins)
+        verdicts = Verdicts.of_table(margins, self.task.scored_tokens(toks))
         # Until a first mistake, a greedy completion is the right answer. So only failures differ.
-        if self.greedy and (fails := verdicts.margin <= 0).any():
-            verdicts.overrule(fails, self.verdicts(runner, toks[fails], 0))
+        if self.reads_itself and (fails := verdicts.margin <= 0).any():
+            verdicts.overrule(fails, self.verdicts(runner, toks[fails]))
         return self.settled(toks, verdicts)
 
     def _sharing_stems(

@@ -28,6 +28,7 @@ class Verification(Result):
             `last_only` holds, since no input's last position stands for them.
         covered: Which inputs were run, in words, such as "inputs up to length 5".
         greedy: Whether answers were judged by the model's own completion.
+        caveat: What the counts do not rest on, if anything.
     """
 
     lengths: pd.DataFrame
@@ -36,6 +37,7 @@ class Verification(Result):
     prefix: Tally
     covered: str
     greedy: bool = False
+    caveat: str = ""
 
     @property
     def judged(self) -> int:
@@ -95,7 +97,7 @@ class Verification(Result):
             if failure is not None:
                 mistake = f"{failure.predicted} for {failure.expected}"
                 text += f" The {name} is {failure.text} ({mistake})."
-        return f"{text} The smallest margin is {self.smallest_margin:.3g}."
+        return f"{text} The smallest margin is {self.smallest_margin:.3g}. {self.caveat}".strip()
 
     def to_frame(self) -> pd.DataFrame:
         return self.lengths.copy()

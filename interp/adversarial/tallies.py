@@ -41,8 +41,12 @@ class Verdicts(NamedTuple):
         )
 
     @classmethod
-    def of_table(cls, margins: Float[Tensor, "batch answer"]) -> "Verdicts":
-        """Where every input has as many answers."""
+    def of_table(
+        cls, margins: Float[Tensor, "batch answer"], counts: Bool[Tensor, "batch answer"]
+    ) -> "Verdicts":
+        """Where every input has as many places for an answer. Only some may count."""
+        if not counts.all():
+            return cls.of(margins[counts], counts.nonzero()[:, 0], len(margins))
         by_answer = margins.T.contiguous()  # Reducing a few long rows is several times faster.
         return cls(
             margin=by_answer.amin(0).double(),

@@ -105,6 +105,7 @@ def verify(
         prefix=prefix,
         covered=covered,
         greedy=greedy,
+        caveat=family.split_caveat if task.part and toks is None else "",
     )
 
 

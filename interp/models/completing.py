@@ -10,10 +10,10 @@ from functools import partial
 
 import pandas as pd
 import torch
-from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.errors import UnsupportedError
 from interp.models.family import Family, Model, TaskChoice, family_of
 from interp.models.precision import widened
 from interp.models.scoring import Scores, by_length, rows_of_logits, task_inputs
@@ -29,14 +29,22 @@ def greedy_logits(
 ) -> Float[Tensor, "batch answer out"]:
     """Those of each token of the answer, after the model's own earlier ones.
 
-    `run` gives the logits of any inputs, on the CPU.
+    `run` gives the logits of any inputs, on the CPU. Where a token of the answer is not scored, as
+    padding may not be, the task's own is written.
     """
+    if task.answer_length > 1 and not task.has_one_completion:
+        raise UnsupportedError(
+            f"{task.name} has its own `answers` or `label`, which do not say what is right after a "
+            "token that the model chose. So it cannot judge a greedy completion."
+        )
     toks = prompts.cpu()
+    answer = task.answer_to(toks)
+    is_scored = task.scored_tokens(task.followed_by(toks, answer))
     steps: list[Tensor] = []
-    for _ in range(task.answer_length):
+    for previous in range(-1, task.answer_length - 1):
         if steps:
-            written = task.token_of_output[steps[-1].argmax(-1)]
-            toks = torch.cat([toks, written[:, None]], dim=1)
+            written = steps[-1].argmax(-1).where(is_scored[:, previous], answer[:, previous])
+            toks = torch.cat([toks, task.token_of_output[written, None]], dim=1)
         steps.append(run(toks)[:, -1])
     return widened(torch.stack(steps, dim=1))
 
@@ -51,7 +59,7 @@ def logits_in_chunks(
 
 def _scores(task: PromptTask, toks: Tensor, logits: Float[Tensor, "batch answer out"]) -> Scores:
     answers = task.answers(toks)
-    return Scores.of(answers, rearrange(logits, "batch answer out -> (batch answer) out"))
+    return Scores.of(answers, logits[answers.rows, answers.positions - task.answer_positions.start])
 
 
 def score_greedily(family: Family, task: PromptTask, toks: Int[Tensor, "batch pos"]) -> Scores:
@@ -133,8 +141,9 @@ def complete(model: Model, toks: Inputs, *, task: TaskChoice = None) -> Completi
     right = []
     for chunk in inputs.toks.split(rows_of_logits(asked, inputs.toks)):
         logits = greedy_logits(partial(logits_in_chunks, family), asked, asked.prompts_of(chunk))
-        ids.append(logits.argmax(-1))
-        right.append(_scores(asked, chunk, logits).right.view_as(ids[-1]))
+        is_scored = asked.scored_tokens(chunk)
+        ids.append(logits.argmax(-1).where(is_scored, asked.answer_to(asked.prompts_of(chunk))))
+        right.append((~is_scored).masked_scatter(is_scored, _scores(asked, chunk, logits).right))
 
     prompts = asked.prompts_of(inputs.toks)
     texts = {

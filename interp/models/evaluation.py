@@ -12,7 +12,6 @@ from torch import Tensor
 from interp.errors import InputError
 from interp.models.completing import score_greedily
 from interp.models.family import Family, Model, TaskChoice, family_of
-from interp.models.records import record_of
 from interp.models.scoring import Scores, by_length, score, task_inputs
 from interp.results import Figure, Result, find_label
 from interp.tasks.base import Dataset, Task
@@ -135,8 +134,10 @@ def evaluate(
     if "toks" in choices:
         raise InputError("evaluate takes your own inputs as data=.")
     if data is not None:
-        for name in choices:
-            raise InputError(f"{name} chooses among test sets, and does not go with data.")
+        if choices:
+            raise InputError(
+                f"{', '.join(choices)} chooses among test sets, and does not go with data."
+            )
         return _evaluation(family, task, task_inputs(family, task, data), greedy)
 
     def on_samples(part: Task) -> Evaluation:
@@ -145,12 +146,11 @@ def evaluate(
         return found if part.part is None else replace(found, inputs=f"{part.part} inputs")
 
     family.require_same_split()
-    if task.part is not None or task.split_record() is None:
+    if task.split_record() is None:
         return on_samples(task)
-    found = replace(on_samples(task.held_out), training=on_samples(task.training))
-    if record_of(model).training.get("split"):
-        return found
-    return replace(found, caveat="The model records no split, so it may have been trained on both.")
+    found = on_samples(task if task.part else task.held_out)
+    training = None if task.part else on_samples(task.training)
+    return replace(found, training=training, caveat=family.split_caveat)
 
 
 def _evaluation(

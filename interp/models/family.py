@@ -170,6 +170,13 @@ class Family(ABC):
             )
         return task
 
+    @property
+    def split_caveat(self) -> str:
+        """For a figure that is called held-out or training: why it may be neither, if so."""
+        if record_of(self.model).training.get("split"):
+            return ""
+        return "The model records no split, so it may have been trained on both sides."
+
     # Reading inputs
 
     def read(self, inputs: Inputs) -> Batch:

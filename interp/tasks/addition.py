@@ -52,12 +52,12 @@ class Addition(BuiltInPromptTask):
     @variable
     def column_sum(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
         """The two digits in the column that is asked for, added up. It is 0 elsewhere."""
-        return self.at_answers(toks, self._column_sums)
+        return self.where_asked(toks, self._column_sums)
 
     @variable
     def carry(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
         """1 if something is carried into the column that is asked for. It is 0 elsewhere."""
-        return self.at_answers(toks, lambda prompts: _carries(self._column_sums(prompts)))
+        return self.where_asked(toks, lambda prompts: _carries(self._column_sums(prompts)))
 
     def _column_sums(self, prompts: Prompts) -> Int[Tensor, "batch digit"]:
         first, second = prompts.chunk(2, dim=1)  # Each ends in its sign.

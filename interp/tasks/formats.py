@@ -42,6 +42,7 @@ class Format:
         self.free = [position for position, ids in enumerate(self.choices) if len(ids) > 1]
         self.sizes = [len(ids) for ids in self.choices]
         self._rivals = self._positions_with_the_same_choices() if distinct else []
+        """Groups of positions that draw on one pool of choices, without putting any back."""
         for positions in self._rivals:
             for n_used, position in enumerate(positions):
                 self.sizes[position] -= n_used
@@ -87,6 +88,11 @@ class Format:
         return self._decode(codes.T)
 
     def _decode(self, codes: Int[Tensor, "batch pos"]) -> Prompts:
+        """With choices abc, the code 1 1 0 is b; then the second of ac; then the one left: bca.
+
+        Going backwards, each later rank moves up past an earlier one: 1 1 0 becomes 1 2 0.
+        """
+        codes = codes.clone() if self._rivals else codes
         for positions in self._rivals:
             ranks = codes[:, positions]
             for earlier in reversed(range(len(positions) - 1)):

@@ -1,7 +1,6 @@
 """Pairs of prompts that differ as little as they can, and have different answers."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,10 +11,12 @@ from torch import Tensor
 from interp.errors import InputError
 from interp.tasks.base import Dataset
 from interp.tasks.formats import Prompts
-from interp.tasks.rejection import TooRare, draw_accepted
+from interp.tasks.rejection import draw_accepted
 
 if TYPE_CHECKING:
     from interp.tasks.prompts import PromptTask
+
+TRIED_PROMPTS = 4096
 
 Change = Callable[[Prompts, Sequence[int], torch.Generator], Prompts]
 
@@ -48,11 +49,16 @@ def minimal_pairs(
     where = "" if position is None else f" first at position {position}"
     wanted = f"had their answer changed{where} by a new token at one of the positions {places}"
     remedy = "Choose another change= or position=."
-    with suppress(TooRare):
-        by_replacing = partial(some_pairs, task.format.replaced)
-        return draw_accepted(by_replacing, size, wanted, remedy).unbind(1)
-    by_swapping = partial(some_pairs, task.format.swapped)
-    return draw_accepted(by_swapping, size, wanted, remedy).unbind(1)
+    corrupted = task.format.replaced if _can_replace(task, places) else task.format.swapped
+    return draw_accepted(partial(some_pairs, corrupted), size, wanted, remedy).unbind(1)
+
+
+def _can_replace(task: "PromptTask", places: Sequence[int]) -> bool:
+    """Whether the rules ever let one token change alone. In a permutation they do not."""
+    generator = torch.Generator().manual_seed(0)
+    prompts = task.whole.prompts_of(task.whole.draw(TRIED_PROMPTS, generator))
+    replaced = task.format.replaced(prompts, places, generator)
+    return bool((task.whole.accepts(replaced) & (replaced != prompts).any(1)).any())
 
 
 def _is_wanted(differs: Bool[Tensor, "pair answer"], first: int | None) -> Bool[Tensor, " pair"]:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from jaxtyping import Int
 from torch import Tensor
 
@@ -35,6 +36,30 @@ def require_inputs(task: "PromptTask", toks: Int[Tensor, "batch pos"]) -> None:
     is_wrong = (toks != right[:, : toks.shape[1]]).any(1)
     if is_wrong.any():
         _refuse(task, toks[is_wrong], f"should read {task.show(right[is_wrong][0])!r}")
+
+
+def require_answers(task: "PromptTask", given: Any, n_prompts: int) -> Int[Tensor, "batch answer"]:
+    """What `complete` gave, as ids of the task's outputs."""
+    shape = [n_prompts, task.answer_length]
+    rule = f"{task.name}.complete must give answer_length = {shape[1]} ids for each prompt, {shape}"
+    try:
+        answer = torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{rule}, but gave {given!r:.60}. Give ids and not text, stack columns with "
+            "torch.stack(columns, dim=1), and pad short answers with a token of your own."
+        ) from error
+    if answer.ndim == 1:
+        answer = answer[:, None]
+    if list(answer.shape) != shape:
+        raise InputError(
+            f"{rule}, but gave {list(answer.shape)}. Set answer_length, and give the answer alone, "
+            "without the prompt."
+        )
+    if answer.is_floating_point():
+        raise InputError(f"{task.name}.complete must give ids, but gave {answer.dtype}.")
+    task.require_outputs(answer.long(), source="complete")
+    return answer.long()
 
 
 def require_choices(task: "PromptTask", prompts: Prompts) -> None:

@@ -15,14 +15,18 @@ from interp.tasks.base import Dataset, Part, Task
 from interp.tasks.formats import Format, Prompts, Slot
 from interp.tasks.inputs import Inputs, NamedInput, require_text, to_tokens
 from interp.tasks.minimal_pairs import Pairs, minimal_pairs
-from interp.tasks.prompt_checks import require_choices, require_inputs, with_whole_numbers
+from interp.tasks.prompt_checks import (
+    require_answers,
+    require_choices,
+    require_inputs,
+    with_whole_numbers,
+)
 from interp.tasks.rejection import draw_accepted
 from interp.tasks.splits import ListedSplit, RandomSplit, Split
 
 MOST_LISTED = 2**20
 """A format with no more prompts than this is listed. Splits depend on it, so it never changes."""
 EDIT_TRIES = 8
-_DERIVED = ("format", "answer_positions", "listed", "split", "training", "held_out")
 
 
 class PromptTask(Task):
@@ -71,9 +75,10 @@ class PromptTask(Task):
     takes_beginnings = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """All that was worked out from the old value is forgotten."""
-        for derived in _DERIVED:
-            vars(self).pop(derived, None)
+        """A change forgets all that was worked out before it: every cached property of ours."""
+        for derived, member in vars(PromptTask).items():
+            if isinstance(member, cached_property):
+                vars(self).pop(derived, None)
         super().__setattr__(name, value)
 
     # What a subclass says
@@ -101,9 +106,10 @@ class PromptTask(Task):
             if not hasattr(self, name):
                 raise InputError(f"{self.name} must set `{name}`.")
         require_count("answer_length", self.answer_length)
-        are_texts = all(isinstance(word, str) and word for word in self.vocab)
-        if not are_texts or len(set(self.vocab)) < len(self.vocab):
-            raise InputError(f"{self.name}.vocab must hold a different string for each token.")
+        for name in ("vocab", "outputs"):
+            words = getattr(self, name)
+            if not all(isinstance(x, str) and x for x in words) or len(set(words)) < len(words):
+                raise InputError(f"{self.name}.{name} must hold a different string for each token.")
         return Format(self.prompt, self.vocab, self.distinct)
 
     @property
@@ -162,19 +168,24 @@ class PromptTask(Task):
         """`complete`, once it is checked."""
         if not len(prompts):
             return prompts.new_empty(0, self.answer_length)
-        answer = torch.as_tensor(self.complete(prompts))
-        if answer.ndim == 1:
-            answer = answer[:, None]
-        if answer.shape != (len(prompts), self.answer_length):
+        given = self.complete(prompts.clone())  # It may work in place.
+        return require_answers(self, given, len(prompts))
+
+    def scored_tokens(self, toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch answer"]:
+        """Which tokens of each answer count. A subclass's `counts` may leave some out."""
+        scored = self.scored(toks)
+        in_answers = scored[:, self.answer_positions.start : self.answer_positions.stop]
+        if in_answers.count_nonzero() < scored.count_nonzero():
             raise InputError(
-                f"{self.name}.complete must give answer_length = {self.answer_length} ids for each "
-                f"prompt, {[len(prompts), self.answer_length]}, but gave {list(answer.shape)}. "
-                "It gives the answer alone, without the prompt."
+                f"{self.name} scores positions outside its answer, which is asked for at "
+                f"{list(self.answer_positions)}."
             )
-        if answer.is_floating_point():
-            raise InputError(f"{self.name}.complete must give ids, but gave {answer.dtype}.")
-        self.require_outputs(answer.long(), source="complete")
-        return answer.long()
+        return in_answers
+
+    @property
+    def has_one_completion(self) -> bool:
+        """Whether `complete` says all that is right: no `label` or `answers` of a subclass adds."""
+        return self.has_one_answer and type(self).label is PromptTask.label
 
     def with_answers(self, prompts: Prompts) -> Int[Tensor, "batch longer"]:
         """Whole inputs: the prompts, and as much of their answers as an input holds."""
@@ -199,7 +210,7 @@ class PromptTask(Task):
             )
         return toks[:, : len(self.format)]
 
-    def at_answers(
+    def where_asked(
         self, toks: Int[Tensor, "batch pos"], values_of: Callable[[Prompts], Tensor]
     ) -> Tensor:
         """A value for each token of the answer, where that token is asked for, and 0 elsewhere."""
@@ -210,7 +221,7 @@ class PromptTask(Task):
         return laid_out
 
     def label(self, toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
-        return self.at_answers(toks, self.answer_to)
+        return self.where_asked(toks, self.answer_to)
 
     def counts(self, toks: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
         counts = torch.zeros_like(toks, dtype=torch.bool)
@@ -233,14 +244,15 @@ class PromptTask(Task):
         """
         accepted = ~self.format.repeats(prompts) if known_to_fit else self.format.fits(prompts)
         if type(self).allows is not PromptTask.allows and accepted.any():
-            accepted[accepted.clone()] = self.obey_rule(prompts[accepted])
+            fitting = accepted.nonzero()[:, 0]  # The user's rule sees no prompt that is malformed.
+            accepted[fitting] = self.obey_rule(prompts[fitting])
         if self.part is not None and self.split is not None:
             accepted &= self.split.is_training(prompts) == (self.part is Part.TRAINING)
         return accepted
 
     def obey_rule(self, prompts: Prompts) -> Bool[Tensor, " batch"]:
         """`allows`, once it is checked."""
-        allowed = torch.as_tensor(self.allows(prompts))
+        allowed = torch.as_tensor(self.allows(prompts.clone()))
         if allowed.shape != (len(prompts),):
             raise InputError(
                 f"{self.name}.allows must give True or False for each prompt, [{len(prompts)}], "
@@ -322,8 +334,9 @@ class PromptTask(Task):
         if self.split is None:
             return self
         narrowed = copy.copy(self.whole)
-        narrowed.part = part
-        vars(narrowed).update(_whole=self.whole, split=self.split)
+        for of_the_whole in ("listed", "training", "held_out"):
+            vars(narrowed).pop(of_the_whole, None)
+        vars(narrowed).update(part=part, _whole=self.whole)
         return narrowed
 
     # Changing an input

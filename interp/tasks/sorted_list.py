@@ -67,4 +67,4 @@ class SortedList(BuiltInPromptTask):
         def gaps(prompts: Prompts) -> Int[Tensor, "batch answer"]:
             return self.complete(prompts).diff(prepend=torch.zeros_like(prompts[:, :1]))
 
-        return self.at_answers(toks, gaps)
+        return self.where_asked(toks, gaps)

@@ -73,6 +73,8 @@ def train(
     chosen = with_changes(recipe_for(recipe), changes)
     if changes.get("snapshots") and run_dir is None:
         raise InputError("The snapshots need a folder to be kept in, so pass run_dir= too.")
+    if "snapshots" in changes and max(chosen.snapshot_steps()) > chosen.steps:
+        raise InputError(f"Some snapshots are past the last of the {chosen.steps:,} steps.")
     name = recipe if isinstance(recipe, str) else type(chosen).__name__
     identity = _identity(name, chosen, hooks, seed)
     run = _Run(chosen, identity, choose_device(device), hooks, shows_progress=progress)

@@ -189,7 +189,10 @@ class Recipe(ABC):
 def training_logits(
     family: Family, toks: Int[Tensor, "batch pos"], answers: Answers
 ) -> Float[Tensor, "answer out"]:
-    """The logits that a loss is made from. A family may register a faster way to them."""
+    """The logits that a loss is made from. A family may register a faster way to them.
+
+    That of Transformers is in `fast_steps`.
+    """
     return answer_logits(family, toks, answers)
 
 

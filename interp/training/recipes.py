@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from interp.errors import unknown
+from interp.errors import InputError, unknown
 from interp.models.pair.model import PairConfig
 from interp.models.transformer.masks import Mask
 from interp.tasks import get_task
@@ -72,7 +72,11 @@ RECIPES: dict[str, Recipe] = {
     "first-unique": _FIRST_UNIQUE,
     "first-unique-no-self": replace(_FIRST_UNIQUE, masks=(Mask("no-self-attention", layer=0),)),
     "addition": TransformerRecipe(
-        task=get_task("addition"), d_model=48, weight_decay=0.1, steps=7000, checks=((7000, 0.999),)
+        task=get_task("addition"),
+        d_model=48,
+        weight_decay=0.1,
+        steps=10_000,
+        checks=((10_000, 0.999),),
     ),
     "sorted-list": TransformerRecipe(
         task=get_task("sorted-list"), n_layers=1, n_heads=2, d_model=96, checks=((3000, 0.999),)
@@ -122,6 +126,10 @@ def recipe_for(choice: str | Task | Recipe) -> Recipe:
         return choice
     if isinstance(choice, Task):
         return TransformerRecipe(task=choice)
+    if isinstance(choice, type):
+        raise InputError(
+            f"{choice.__name__} is a class. Pass one made from it: {choice.__name__}()."
+        )
     if choice not in RECIPES:
         raise unknown("recipe", choice, RECIPES)
     return RECIPES[choice]

@@ -7,15 +7,19 @@ import torch
 
 import interp
 from interp.adversarial.prompt_judging import PromptEnumerator
-from interp.errors import InputError, TooLargeError
+from interp.errors import InputError, TooLargeError, UnsupportedError
 from interp.models.transformer import siblings
+from interp.tasks.base import Answers
 from tests.helpers import VARIANTS, RunningMax, random_model, random_toks
 from tests.tasks.prompt_tasks import (
     PROMPT_TASKS,
+    Deduplicated,
+    Overlapping,
     Palindrome,
     Reverse,
     Sorting,
     Subtraction,
+    changed,
     prompt_texts,
 )
 
@@ -94,6 +98,36 @@ def test_a_model_that_is_often_right(half_trained, greedy, monkeypatch):
     proof = interp.verify(half_trained, greedy=greedy, progress=False)
     assert len(shared) > 1 and proof.failures < 0.8 * proof.inputs
     assert_counts(proof, half_trained, task, task.slowly(), greedy)
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+@pytest.mark.parametrize("steps", [8, 100])
+def test_padding_that_is_not_scored(greedy, steps):
+    task = changed(Deduplicated, train_share=1)
+    model = interp.train(task, steps=steps, warmup=5, progress=False, device="cpu")
+    toks = task.every_input()
+    said = model(toks)[:, 3:6].argmax(-1)
+    fails = ((said != toks[:, 4:]) & (toks[:, 4:] != 4)).any(1)
+    assert fails.any() == (steps == 8)
+    proof = interp.verify(model, greedy=greedy, progress=False)
+    assert (proof.failures, proof.judged) == (fails.sum(), (toks[:, 4:] != 4).sum())
+    assert interp.complete(model, toks).to_frame()["right"].tolist() == (~fails).tolist()
+    accuracy = interp.evaluate(model, greedy=greedy).sequence_accuracy
+    assert accuracy == pytest.approx(1 - fails.sum().item() / 27)
+
+
+def test_several_right_answers():
+    def any_letter_shown(self, toks):
+        rows, positions, valid = interp.PromptTask.answers(self, toks)
+        return Answers(rows, positions, valid.scatter(1, toks[rows, :3], True))
+
+    task = changed(Overlapping, answers=any_letter_shown)
+    model, toks = model_for(task), task.every_input()
+    fails = (model(toks)[:, -1:].argmax(-1) != toks).all(1).sum()
+    assert interp.verify(model, task, greedy=True, progress=False).failures == fails
+    longer = changed(Reverse, answers=any_letter_shown)
+    with pytest.raises(UnsupportedError, match="cannot judge a greedy completion"):
+        interp.verify(model_for(longer), longer, greedy=True, progress=False)
 
 
 def test_one_side_of_the_split(half_trained):

@@ -101,3 +101,18 @@ def prompt_texts(task, toks):
 
 def changed(kind, **attributes):
     return type(kind.__name__, (kind,), attributes)()
+
+
+class Deduplicated(interp.PromptTask):
+    """Its answers are padded, and the padding is not scored."""
+
+    vocab = "abc>_"
+    prompt = ("abc", "abc", "abc", ">")
+    answer_length = 3
+
+    def complete(self, prompts):
+        rows = [list(dict.fromkeys(row[:3])) for row in prompts.tolist()]
+        return [row + [4] * (3 - len(row)) for row in rows]
+
+    def counts(self, toks):
+        return super().counts(toks) & (self.label(toks) != 4)

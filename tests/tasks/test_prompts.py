@@ -1,6 +1,7 @@
 """All that follows from a format, against lists of its prompts made by `itertools`."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -87,6 +88,28 @@ def test_pairs_differ_where_they_are_asked_to():
     assert (clean.labels[:, 6] != corrupt.labels[:, 6]).all()
 
 
+def test_a_change_that_cannot_reach_the_answer_is_refused_and_not_swapped():
+    with pytest.raises(InputError, match="Choose another change="):
+        Reverse().pairs(3, change=0, position=3)
+
+
+def test_a_completion_that_works_in_place_leaves_the_prompts_alone():
+    def complete(self, prompts):
+        prompts[:, :3] = prompts[:, :3].flip(1)
+        return prompts[:, :3]
+
+    task = changed(Reverse, complete=complete)
+    assert_answered_rightly(task, task.sample(20).toks)
+
+
+def test_a_frozen_dataclass_can_be_a_task():
+    @dataclass(frozen=True)
+    class Frozen(Reverse):
+        train_share: float = 0.5
+
+    assert len(Frozen().held_out.every_input()) == 14
+
+
 def test_a_permutation_is_corrupted_by_a_swap():
     task = changed(Reverse, distinct=True)
     clean, corrupt = task.pairs(10)
@@ -124,6 +147,10 @@ def test_a_users_own_distribution_is_kept_to_the_rule_and_the_split():
         (Reverse, {"complete": lambda _, x: torch.cat([x, x], 1)}, "without the prompt"),
         (Reverse, {"complete": lambda _, x: x[:, :3] / 2}, "must give ids, but gave torch.float32"),
         (Reverse, {"complete": lambda _, x: x[:, :3] + 3}, "complete gave ids .* has 4 outputs"),
+        (Reverse, {"complete": lambda _, x: [[0], [0, 1]] * 2}, "pad short answers"),
+        (Reverse, {"complete": lambda _, x: ["cba"] * 4}, "ids and not text"),
+        (Reverse, {"complete": lambda _, x: None}, "but gave None"),
+        (Palindrome, {"outputs": range(2)}, "outputs must hold a different string"),
         (Reverse, {"prompt": "abc>"}, "prompt must be a list"),
         (Reverse, {"prompt": ["abc", "abd"]}, "position 1 of the prompt, 'd'"),
         (Reverse, {"prompt": ["abc", []]}, "Position 1 of the prompt allows no token"),

@@ -129,6 +129,8 @@ def test_a_resumed_run_has_the_curves_of_an_unbroken_one(tmp_path, monkeypatch):
         ({"positional_embedding_type": "rotary", "rotary_dim": 3}, "must be even"),
         ({"normalization_type": "batch"}, "normalization_type"),
         ({"n_key_value_heads": 2}, "3 heads cannot share 2 key heads"),
+        ({"optimizer": "AdamW"}, "Did you mean 'adamw'"),
+        ({"snapshots": (9,), "run_dir": "unused"}, "past the last"),
         ({"snapshots": 3}, "pass run_dir="),
         ({"weight_decay": -1.0}, "weight_decay"),
     ],

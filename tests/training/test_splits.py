@@ -5,6 +5,7 @@ import torch
 
 import interp
 from interp.errors import InputError
+from interp.patching.edges.discovery import _four_sets
 from interp.training import recipe
 from tests.tasks.prompt_tasks import PROMPT_TASKS, Reverse, Subtraction, changed, prompt_texts
 
@@ -120,7 +121,24 @@ def test_another_split_than_the_models_is_refused(tmp_path):
 
 def test_a_model_from_elsewhere_is_not_said_to_have_kept_to_the_split():
     model = interp.train(changed(Reverse, train_share=1), steps=1, **QUIET)
-    assert "records no split" in interp.evaluate(model, Reverse()).summary()
+    for task in (Reverse(), Reverse().held_out):
+        assert "records no split" in interp.evaluate(model, task).summary()
+    assert "records no split" in interp.verify(model, Reverse().held_out).summary()
+    assert "split" not in interp.verify(model, Reverse()).summary()
+
+
+def test_a_circuit_is_judged_on_other_inputs_even_in_a_small_task():
+    task = changed(Reverse, train_share=1)
+    family = interp.Family.of(interp.train(task, steps=1, **QUIET))
+    searched, judged = (set(prompt_texts(task, x)) for x in _four_sets(family, 32, 0).chunk(2))
+    assert not searched & judged and len(searched | judged) > 20
+
+
+def test_hardening_says_if_every_failure_is_held_out():
+    model = interp.load_snapshots("modular-addition")[200]
+    found = interp.find_adversarial(model, interp.get_task("modular-addition").held_out, budget=100)
+    result = interp.harden(model, found, budget=100, progress=False)
+    assert result.model is model and "every failure is held out" in result.summary()
 
 
 @pytest.mark.parametrize(

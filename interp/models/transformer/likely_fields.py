@@ -84,7 +84,7 @@ def _likely_changes(family: TransformerFamily) -> Iterator[Fields]:
         "normalization_type": ("LN", "RMS", "LNPre", "RMSPre", None),
     }
     if cfg.normalization_type is not None:
-        choices["eps"] = (1e-5, 1e-6, 1e-8, 1e-12)
+        choices["eps"] = (1e-5, 1e-6, 2.0**-23, 1e-8, 1e-12)  # The third is nn.RMSNorm's.
     if not cfg.attn_only:
         choices["act_fn"] = ("relu", "gelu", "gelu_new", "silu")
         choices["parallel_attn_mlp"] = (False, True)

@@ -180,7 +180,8 @@ def _require_all_used(entries: Entries, tensors: Weights, modules: list[nn.Modul
         raise InputError(
             f"These weights of yours are not mapped: {listed}. Add them to names. If they are not "
             "weights, or are never read, pass a state dict without them, with forward=. A part "
-            "with no HookedTransformer name, such as a bias before a gate, cannot be expressed."
+            "with no HookedTransformer name cannot be expressed. A bias on either input matrix of "
+            "a gated MLP is one."
         )
 
 

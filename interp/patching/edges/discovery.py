@@ -3,7 +3,9 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Int
@@ -20,6 +22,8 @@ from interp.patching.metrics import ON_ANSWERS, make_metric
 from interp.patching.sweeps import Chunks
 from interp.results import Figure, Result
 from interp.tasks.batch import Batch
+from interp.tasks.rejection import draw_accepted
+from interp.tasks.splits import keys_of
 
 MAX_EDGES = 5_000
 BYTES_PER_NUMBER = 24
@@ -143,9 +147,22 @@ def find_circuit(
 def _four_sets(family: TransformerFamily, size: int, seed: int) -> Int[Tensor, "batch pos"]:
     """Two sets of inputs to search on, and two to judge on. A split keeps those apart."""
     task = family.require_same_split()
-    if task.split_record() is None:
-        return task.sample(4 * size, seed).toks
-    return torch.cat([part.sample(2 * size, seed).toks for part in (task.training, task.held_out)])
+    if task.split_record() is not None:
+        return torch.cat([x.sample(2 * size, seed).toks for x in (task.training, task.held_out)])
+    toks = task.sample(4 * size, seed).toks
+    searched, judged = np.split(keys_of(toks, seed), 2)
+    if not np.isin(judged, searched).any():
+        return toks
+
+    generator = torch.Generator().manual_seed(seed)  # The task is small, so it is split here.
+
+    def of_one_side(side: int, count: int) -> Tensor:
+        drawn = task.draw(count, generator)
+        return drawn[torch.from_numpy(keys_of(drawn, seed) % 2 == side)]
+
+    wanted, remedy = "were on one side of a split", "The task has too few inputs to hold some out."
+    sides = [partial(of_one_side, side) for side in (0, 1)]
+    return torch.cat([draw_accepted(side, 2 * size, wanted, remedy) for side in sides])
 
 
 def _check_arguments(keep: float, metric: str, size: int) -> None:
