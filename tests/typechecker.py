@@ -14,9 +14,10 @@ from jaxtyping import jaxtyped
 PACKAGES = re.compile(
     r"interp\.(models|circuits|patching|features|adversarial|explanations|graphs)\b"
 )
-UNCHECKED = re.compile(r"\b(Module|ndarray|NamedInput|Self)\b")
+UNCHECKED = re.compile(r"\b(Module|ndarray|NamedInput|Self|PaddingTokenizer)\b")
 """Matches `Model`, `Inputs`, `Tokens` and `Positions`, which the package has to check by itself;
-and `Self`, which beartype cannot read in a lone method."""
+`Self`, which beartype cannot read in a lone method; and a tokenizer, whose ids come from
+`__getattr__`, where `isinstance` does not look."""
 
 
 def _with_beartype(function):

@@ -4,7 +4,7 @@ TransformerLens's own classes cannot serve: they differ between its versions, an
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,6 @@ class Config(Protocol):
     default_prepend_bos: bool
 
 
-@runtime_checkable
 class PaddingTokenizer(Tokenizer, Protocol):
     pad_token_id: int | None
     bos_token_id: int | None
