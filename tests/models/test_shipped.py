@@ -27,7 +27,7 @@ def test_first_unique(name):
 def test_held_out_answers(name):
     model = interp.load_model(name)
     result = interp.evaluate(model, size=10_000)
-    assert result.inputs == "held-out inputs" and result.accuracy >= 0.999
+    assert result.inputs == "held-out inputs" and result.sequence_accuracy >= 0.999
     assert interp.record_of(model).training["split"] == interp.get_task(name).split_record()
 
 
