@@ -38,14 +38,14 @@ class _DecoratingLoader(SourceFileLoader):
         tree = ast.parse(self.get_source(fullname), self.path)
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                decorator = ast.copy_location(ast.Name("_checked"), node)
+                decorator = ast.copy_location(ast.Name("checked_in_tests"), node)
                 # A function is checked under its other decorators, and a dataclass once it is one.
                 place = 0 if isinstance(node, ast.ClassDef) else len(node.decorator_list)
                 node.decorator_list.insert(place, decorator)
         return compile(tree, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module):
-        module._checked = checked
+        module.checked_in_tests = checked
         super().exec_module(module)
 
 
