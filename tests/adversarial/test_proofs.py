@@ -172,8 +172,8 @@ def test_a_hook_that_holds_float32_tensors():
 def test_a_faulty_kernel_is_not_believed(monkeypatch):
     step, model, task = siblings.sibling_step, random_model(), make_task()
 
-    def faulty(layer, resid, past, hidden):
-        after, keys_and_values = step(layer, resid, past, hidden)
+    def faulty(layer, resid, qkv, past, hidden):
+        after, keys_and_values = step(layer, resid, qkv, past, hidden)
         return after.flip(-1) if past.shape[3] == 2 else after, keys_and_values
 
     monkeypatch.setattr(siblings, "sibling_step", faulty)

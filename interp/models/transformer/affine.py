@@ -12,6 +12,7 @@ LEAST_PRODUCTS = 2**23
 NARROWEST = 64
 """A product with fewer columns takes the default library about as long as one with this many."""
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+USES_ONEDNN = HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def affine(
@@ -19,12 +20,12 @@ def affine(
     weight: Float[Tensor, "inner out"],
     bias: Float[Tensor, " out"] | None,
 ) -> Float[Tensor, "*at out"]:
-    """PyTorch ships two libraries for this, and on AMD processors its default is half as fast.
+    """PyTorch ships two libraries for this, and its default leaves out AVX-512 on AMD processors.
 
-    The other, oneDNN, is what `torch.compile` calls. It works in float32.
+    The other, oneDNN, is then twice as fast. `torch.compile` calls it too. It works in float32.
     """
     is_large = x.numel() * max(weight.shape[1], NARROWEST) >= LEAST_PRODUCTS
-    if not (is_large and HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32):
+    if not (is_large and USES_ONEDNN and x.is_cpu and x.dtype == torch.float32):
         return F.linear(x, weight.T, bias)
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         return _WithGradient.apply(x, weight, bias)

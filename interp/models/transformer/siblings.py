@@ -66,13 +66,14 @@ class SiblingPass(Extender):
         """The logits of the last few new tokens, and each layer's keys and values for them all."""
         folded = self.folded
         start = past.shape[-2]
-        resid = _embed(folded, toks.to(past.device), start)
+        resid, first_qkv = _embed_and_read(folded, toks.to(past.device), start)
         any_tokens = torch.zeros(1, start + len(toks), dtype=torch.long, device=past.device)
         added = []
         for layer in folded.layers:
             n_queries = n_finished if layer is folded.layers[-1] else len(toks)
             hidden = folded.hidden(layer.index, any_tokens)[0, 0, -n_queries:]
-            resid, keys_and_values = sibling_step(layer, resid, past[layer.index], hidden)
+            qkv = _read(layer.qkv, resid) if layer.index else first_qkv
+            resid, keys_and_values = sibling_step(layer, resid, qkv, past[layer.index], hidden)
             added.append(keys_and_values)
         return _read(folded.unembed, resid), added
 
@@ -86,6 +87,30 @@ def _longer(past: Past, added: list[Tensor]) -> Tensor:
     for layer, keys_and_values in enumerate(added):
         longer[layer, ..., length:, :, :] = keys_and_values
     return rearrange(longer, "... sibling parent -> ... (sibling parent)")
+
+
+def _embed_and_read(
+    folded: Folded, toks: Int[Tensor, "new sibling _parent"], start: int
+) -> tuple[Stream, Tensor]:
+    """The first stream, and the first layer's queries, keys and values.
+
+    Both depend only on a token and its position. So with few tokens, each such pair is worked out
+    once, and a product with one-hot vectors is the fastest way to hand the results out.
+    """
+    reader = folded.layers[0].qkv
+    n_tokens, d_model = folded.W_E.shape
+    if n_tokens > min(d_model, toks[0].numel() / 2):
+        resid = _embed(folded, toks, start)
+        return resid, _read(reader, resid)
+    tokens = torch.arange(n_tokens, device=toks.device)
+    each = _embed(folded, repeat(tokens, "token -> new token 1", new=len(toks)), start)
+    table = rearrange(torch.cat([each, _read(reader, each)]), "out new token 1 -> new out token")
+    both = table.new_empty(table.shape[1], len(toks), toks[0].numel())
+    for position, own in enumerate(toks):
+        one_hot = (tokens[:, None] == own.flatten()).to(table)
+        torch.mm(table[position], one_hot, out=both[:, position])
+    both = both.view(-1, *toks.shape)
+    return both[:d_model], both[d_model:]
 
 
 def _embed(folded: Folded, toks: Int[Tensor, "new sibling _parent"], start: int) -> Stream:
@@ -117,6 +142,7 @@ def _read(reader: Reader, resid: Stream) -> Float[Tensor, "out _new sibling _par
 def sibling_step(
     layer: Layer,
     resid: Stream,
+    qkv: Float[Tensor, "qkv _new sibling _parent"],
     past: Float[Tensor, "2 head d_head pos parent"],
     hidden: Bool[Tensor, "query key"],
 ) -> tuple[Float[Tensor, "d_model query sibling parent"], KeysAndValues]:
@@ -124,7 +150,7 @@ def sibling_step(
 
     `hidden` says which keys those last few queries cannot see.
     """
-    q, keys_and_values = _project(layer, resid, start=past.shape[-2])
+    q, keys_and_values = _by_head(layer, qkv, start=past.shape[-2])
     k, v = keys_and_values
     past_keys, past_values = past
     resid = resid[:, -len(hidden) :]
@@ -140,10 +166,9 @@ def sibling_step(
     return out, keys_and_values
 
 
-def _project(layer: Layer, resid: Stream, start: int) -> tuple[Heads, KeysAndValues]:
+def _by_head(layer: Layer, qkv: Tensor, start: int) -> tuple[Heads, KeysAndValues]:
     """The queries, and then the keys and values together, with an entry for every head."""
-    qkv = _read(layer.qkv, resid)
-    qkv = qkv.view(layer.n_heads + 2 * layer.n_key_heads, -1, *resid.shape[1:])
+    qkv = qkv.view(layer.n_heads + 2 * layer.n_key_heads, -1, *qkv.shape[1:])
     if layer.rotary is not None:
         turning = slice(layer.n_heads + layer.n_key_heads)
         as_usual = rearrange(qkv[turning], "head d new sibling parent -> sibling parent new head d")
