@@ -1,93 +1,26 @@
 """Direct logit attribution by path."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
-import pandas as pd
-from jaxtyping import Bool
-from torch import Tensor
-
-from interp.circuits.paths import MAX_PATHS, Path, list_paths
+from interp.circuits.frozen import nodes_of, through_every_mlp
+from interp.circuits.paths import MAX_PATHS, Path, Through, list_paths
 from interp.circuits.ranking import OPENINGS_PER_PATH, Weigher, strongest_paths
-from interp.circuits.splitting import Splitter, term_shape
-from interp.circuits.trace import nodes_of
-from interp.errors import InputError, TooLargeError, require_count
+from interp.circuits.splitting import Splitter, most_columns
+from interp.circuits.terms import Attribution, checked_runner, labelled, term_shape
+from interp.errors import InputError, TooLargeError, UnsupportedError, require_count
 from interp.limits import require_memory
 from interp.models.family import Model, TaskChoice
 from interp.models.precision import flushing_denormals
 from interp.models.requests import Averaged, Positions, Request, is_from_the_end, make_request
-from interp.models.transformer.config_fields import Piece
 from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folded import Folded
-from interp.models.transformer.folding import fold
-from interp.models.transformer.pieces import THROUGH_HEADS, find_obstacle, refuse
 from interp.models.transformer.trust import Runner
-from interp.models.vocabulary import Tokens, Vocabulary
-from interp.results import Figure, Labelled
+from interp.models.vocabulary import Tokens
 from interp.tasks.batch import Batch
 from interp.tasks.inputs import Inputs
 
-SHOWN_PATHS = 12
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Attribution(Labelled):
-    """Each path's share of the logits: `[path, batch, position, output]`.
-
-    A call with a `target` has no output axis, and one with a `position` has no position axis. Past
-    the end of a shorter input, the values are 0.
-
-    >>> import interp
-    >>> dla_by_path(interp.load_model("first-unique"), "?abac", target="b")["0.2->1.2"].shape
-    torch.Size([1, 5])
-
-    Attributes:
-        total: What the terms add up to: the model's own logits, minus any mean that was subtracted.
-        inputs: Those that were run, with their lengths.
-        vocabulary: The text of their tokens.
-        counted: The places that summaries are a mean over.
-        averaged: Those places, in words.
-    """
-
-    total: Tensor
-    inputs: Batch
-    vocabulary: Vocabulary
-    counted: Bool[Tensor, "batch ..."]
-    averaged: str
-
-    @property
-    def paths(self) -> list[str]:
-        """The label of each term."""
-        return [str(path) for path in self.axes["path"]]
-
-    @property
-    def toks(self) -> Tensor:
-        return self.inputs.toks
-
-    def plot(self, batch: int = 0, outputs: Sequence[str] | None = None) -> Figure:
-        """Heatmaps of one input's terms. With one number for each path, bars of their means.
-
-        Args:
-            batch: Which input.
-            outputs: Which outputs get a panel. Default: the 12 with the largest logits.
-        """
-        return self._figure(batch=batch, outputs=outputs)
-
-    def summary(self) -> str:
-        return f"{super().summary()}\nMeans are over {self.averaged}."
-
-    def measures(self) -> dict[str, float]:
-        """Each path's mean if the call had a target, and otherwise its mean size."""
-        means = {}
-        for path, term in zip(self.paths, self.values, strict=True):
-            counted = term[self.counted]
-            means[path] = float(counted.abs().mean() if "output" in self.axes else counted.mean())
-        return means
-
-    def preview(self) -> pd.DataFrame:
-        rows = sorted(self.measures().items(), key=lambda row: -abs(row[1]))
-        heading = "mean size" if "output" in self.axes else "mean"
-        return pd.DataFrame(rows[:SHOWN_PATHS], columns=["path", heading])
+WHAT = "Attribution by path"
 
 
 def dla_by_path(
@@ -100,6 +33,7 @@ def dla_by_path(
     subtract_mean: bool | Inputs = False,
     max_length: int | None = None,
     top_k: int | None = None,
+    through_mlps: bool | Sequence[str] = False,
     task: TaskChoice = None,
 ) -> Attribution:
     """See which paths an answer comes from, by splitting the logits exactly over them.
@@ -121,8 +55,11 @@ def dla_by_path(
         versus: A logit to subtract from the target's, given in the same way.
         position: One position, or one for each input. -1 is each input's own last token.
         subtract_mean: True for the mean over `toks`, or other inputs to take the mean over.
-        max_length: Keep only the paths through at most this many heads.
+        max_length: Keep only the paths through at most this many heads and MLPs.
         top_k: Keep only this many paths, found best first.
+        through_mlps: Whether paths pass through MLPs, in place of starting at them. Each neuron's
+            ratio of output to input is then held fixed too, or in a gated MLP, its gate. Neurons
+            listed here, such as "mlp0.17", get paths of their own, and "mlp0" is then the others.
         task: Reads text, and says which positions summaries are over. Default: the model's own.
 
     Returns:
@@ -135,16 +72,17 @@ def dla_by_path(
     averaged = request.averaged(family.task)
 
     with flushing_denormals():
-        run = _checked_runner(family, request, reference)
-        paths = _choose_paths(family, run.folded, request, reference, averaged, max_length, top_k)
+        run = checked_runner(family, _every_input(request, reference), WHAT, bool(through_mlps))
+        through = _through(run.folded, through_mlps)
+        paths = _choose_paths(run, request, reference, averaged, through, max_length, top_k)
         leaves_some_out = top_k is not None or max_length is not None
-        splitter = Splitter(run, paths, with_remainder=leaves_some_out)
-        values, total = splitter.attribute(request, reference)
+        splitter = Splitter(run, paths, leaves_some_out, through)
+        gathered = splitter.attribute(request, reference)
 
-    title = f"Attribution of the {'logit' if versus is None else 'logit difference'} by path"
-    if reference is not None:
-        title += ", mean subtracted"
-    return _labelled(family, title, splitter.labels, values, total, request, averaged)
+    result = labelled(family, request, averaged, "path", splitter.labels, gathered)
+    if reference is None:
+        return result
+    return replace(result, title=f"{result.title}, mean subtracted")
 
 
 def _reference(
@@ -171,76 +109,59 @@ def _reference(
     return Request(others, columns=request.columns)
 
 
-def _checked_runner(
-    family: TransformerFamily, request: Request, reference: Request | None
-) -> Runner:
-    """One for all the inputs, once the folded weights are known to give each step of a path."""
-    batch = request.batch
-    if reference is not None and reference is not request:
-        batch = Batch.stack([batch, reference.batch])
-    run = Runner(family, fold(family, batch.length), batch)
-    if not run.is_fast:  # The fast pass has been compared with the model at each of these steps.
-        pieces = (*THROUGH_HEADS, Piece.UNEMBEDDING)
-        refuse("Attribution by path", find_obstacle(family, run.folded, pieces))
-    return run
+def _every_input(request: Request, reference: Request | None) -> Batch:
+    if reference is None or reference is request:
+        return request.batch
+    return Batch.stack([request.batch, reference.batch])
+
+
+def _through(folded: Folded, choice: bool | Sequence[str]) -> Through:
+    if not choice:
+        return {}
+    if any(layer.has_mlp and layer.mlp is None for layer in folded.layers):
+        raise UnsupportedError(
+            "Paths cannot pass through this kind of MLP, which is not one layer of neurons. "
+            "Without through_mlps, they start at its output."
+        )
+    if isinstance(choice, Sequence):
+        return through_every_mlp(folded, [choice] if isinstance(choice, str) else choice)
+    return through_every_mlp(folded)
 
 
 def _choose_paths(
-    family: TransformerFamily,
-    folded: Folded,
+    run: Runner,
     request: Request,
     reference: Request | None,
     averaged: Averaged,
+    through: Through,
     max_length: int | None,
     top_k: int | None,
 ) -> list[Path]:
     """All of them, or the strongest, once it is known that their terms fit in memory."""
+    folded = run.folded
     if top_k is None:
-        paths = list_paths(nodes_of(family, folded), max_length)
-        _require_room(folded, request, len(paths), openings=0)
+        paths = list_paths(nodes_of(run.family, folded, through=through), max_length, through)
+        _require_room(folded, request, through, len(paths), openings=0)
         return paths
     require_count("top_k", top_k)
     if top_k > MAX_PATHS:
         raise TooLargeError(f"top_k={top_k:,} is past the limit of {MAX_PATHS:,}.")
-    _require_room(folded, request, top_k, openings=OPENINGS_PER_PATH * top_k)
-    weigher = Weigher(family, folded, request, reference, averaged.places)
+    _require_room(folded, request, through, top_k, openings=OPENINGS_PER_PATH * top_k)
+    weigher = Weigher(run.family, folded, request, reference, averaged.places, through)
     return strongest_paths(weigher, top_k, max_length)
 
 
-def _require_room(folded: Folded, request: Request, n_paths: int, openings: int) -> None:
-    unembed = folded.unembed.columns(request.columns)
+def _require_room(
+    folded: Folded, request: Request, through: Through, n_paths: int, openings: int
+) -> None:
+    columns = most_columns(folded, request, through)
     n_terms = n_paths + 2  # With the remainder and the bias.
     result = n_terms * term_shape(folded, request).numel()
-    one_input = n_terms * request.batch.length * unembed.n_outputs
-    directions = (openings + len(folded.layers)) * unembed.raw_weight.numel()
+    one_input = n_terms * request.batch.length * columns
+    directions = (openings + len(folded.layers)) * folded.W_E.shape[1] * columns
     require_memory(
         f"Attribution over {n_terms:,} terms",
         max(result, 3 * one_input, directions) * folded.W_E.itemsize,
         "Shrink it with target=, position=, max_length= or top_k=, or pass fewer sequences.",
         folded.W_E.device,
     )
-
-
-def _labelled(
-    family: TransformerFamily,
-    title: str,
-    labels: list[str],
-    values: Tensor,
-    total: Tensor,
-    request: Request,
-    averaged: Averaged,
-) -> Attribution:
-    """The result, without the axes that the request fixed."""
-    batch = request.batch
-    axes: dict[str, Sequence[str | int]] = {"path": labels, "batch": range(len(batch))}
-    counted = averaged.places
-    if request.positions is None:
-        axes["position"] = range(batch.length)
-    else:
-        counted = counted.any(1)
-    if not request.picks:
-        axes["output"] = family.outputs()
-    values = values.view([len(each) for each in axes.values()])
-    total = total.view_as(values[0])
-    vocabulary = family.vocabulary()
-    return Attribution(title, values, axes, total, batch, vocabulary, counted, averaged.description)

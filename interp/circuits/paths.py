@@ -1,10 +1,12 @@
 """Paths through a Transformer: their labels, and how many there are.
 
 A path starts at the embeddings, at an MLP's output or at what a hook wrote, and then passes
-through heads of rising layer. The empty path is `direct`.
+through heads of rising layer. The empty path is `direct`. If asked, it passes through MLPs and
+neurons too, in place of starting at them.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from interp.errors import LabelError, TooLargeError, UnsupportedError, require_count
@@ -16,6 +18,9 @@ MAX_PATHS = 100_000
 DIRECT = "direct"
 
 Path = tuple[Node, ...]
+Through = Mapping[Node, int]
+"""The MLPs and neurons that paths pass through, each with the depth under which it reads."""
+NO_MLPS: Through = frozendict()
 
 
 def label_of(path: Path) -> str:
@@ -59,24 +64,32 @@ def parse_head(folded: Folded, label: str | Sequence[int]) -> Node:
     return path[0]
 
 
-def count_paths(nodes: Sequence[Node], max_length: int | None) -> int:
+def _reach(node: Node, through: Through) -> int:
+    """A path can go on to this node from any at a lower depth. Nothing leads to a source."""
+    return node.depth if node.is_head else through.get(node, 0)
+
+
+def count_paths(nodes: Sequence[Node], max_length: int | None, through: Through = NO_MLPS) -> int:
     """How many paths `list_paths` would give."""
-    layers = sorted({node.layer for node in nodes})
-    by_length = [1] + [0] * len(layers)
-    for layer in layers:
-        here = [node for node in nodes if node.layer == layer]
-        heads = [node for node in here if node.is_head]
-        # Each head extends every path so far, and each other node starts a new one.
-        by_length[1:] = [count + len(heads) * shorter for shorter, count in pairwise(by_length)]
-        by_length[1] += len(here) - len(heads)
-    return sum(by_length if max_length is None else by_length[: max_length + 1])
+    ending_at: defaultdict[int, Counter[int]] = defaultdict(Counter)  # By depth, and by length.
+    alike = Counter((node.depth, _reach(node, through)) for node in nodes)
+    for (depth, reach), n_nodes in sorted(alike.items()):
+        arriving = Counter({0: 1})
+        for earlier in range(reach):
+            arriving.update(ending_at[earlier])
+        for length, count in arriving.items():
+            if length != max_length:
+                ending_at[depth][length + 1] += n_nodes * count
+    return 1 + sum(by_length.total() for by_length in ending_at.values())
 
 
-def list_paths(nodes: Sequence[Node], max_length: int | None) -> list[Path]:
-    """Every path over these heads and sources with at most `max_length` of them."""
+def list_paths(
+    nodes: Sequence[Node], max_length: int | None, through: Through = NO_MLPS
+) -> list[Path]:
+    """Every path over these nodes with at most `max_length` of them."""
     if max_length is not None:
         require_count("max_length", max_length, least=0)
-    count = count_paths(nodes, max_length)
+    count = count_paths(nodes, max_length, through)
     if count > MAX_PATHS:
         raise TooLargeError(
             f"The model has {count:,} such paths, past the limit of {MAX_PATHS:,}. "
@@ -87,7 +100,7 @@ def list_paths(nodes: Sequence[Node], max_length: int | None) -> list[Path]:
         yield path
         if len(path) != max_length:
             for node in nodes:
-                if not path or (node.is_head and node.layer > path[-1].layer):
+                if not path or path[-1].depth < _reach(node, through):
                     yield from beginning_with((*path, node))
 
     return in_order(list(beginning_with(())))

@@ -8,9 +8,9 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from interp.circuits.paths import Path, in_order
+from interp.circuits.paths import Path, Through, in_order
 from interp.circuits.splitting import Mean
-from interp.circuits.trace import Direction, Trace
+from interp.circuits.trace import Trace
 from interp.models.requests import Request
 from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folded import Folded
@@ -33,6 +33,7 @@ class Weigher:
         request: Request,
         reference: Request | None,
         counted: Bool[Tensor, "batch pos"],
+        through: Through,
     ) -> None:
         budget = family.rows_per_chunk(request.batch.toks)
         with_answers = counted.any(1).nonzero()[:, 0]
@@ -43,14 +44,16 @@ class Weigher:
         self.parts = list(sample.parts())
         self.reference_parts = [] if self.reference is None else list(self.reference.parts())
         run = Runner(family, folded, sample.batch)
-        self.traces = [Trace(run, part.toks) for part in (*self.parts, *self.reference_parts)]
+        self.traces = [
+            Trace(run, part.toks, through=through) for part in (*self.parts, *self.reference_parts)
+        ]
         self.direction = folded.unembed.columns(request.columns).W
 
-    def ways_into(self, ending: Path, direction: Direction) -> list[tuple[Path, float]]:
+    def ways_into(self, ending: Path, directions: dict[Path, Tensor]) -> list[tuple[Path, float]]:
         """Each source and head that can come before `ending`, and the weight of all such paths."""
         terms = []
         for trace, part in zip(self.traces, (*self.parts, *self.reference_parts), strict=True):
-            starts, values = trace.ways_into(ending, direction)
+            starts, values = trace.ways_into(ending, directions)
             positions = part.readout.positions
             terms.append(values[:, :, positions] / trace.scales[-1][:, positions])
         return list(zip(starts, self._weights(terms).tolist(), strict=True))
@@ -87,7 +90,7 @@ def strongest_paths(weigher: Weigher, top_k: int, max_length: int | None) -> lis
         """Queue each way into the first head of `ending`."""
         if ending:
             directions[ending] = trace.pull_back(ending[0], directions[ending[1:]])
-        for start, weight in weigher.ways_into(ending, directions[ending]):
+        for start, weight in weigher.ways_into(ending, directions):
             if max_length is None or len(start + ending) <= max_length:
                 is_open = start not in trace.sources
                 heapq.heappush(queue, _Candidate(-weight, is_open, start + ending))

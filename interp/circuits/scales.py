@@ -136,10 +136,17 @@ def scale_sites(folded: Folded) -> list[Site | None]:
 
 def read_scales(folded: Folded, activations: Activations, shape: Sequence[int]) -> list[Tensor]:
     """The scale at each of `scale_sites` as [batch, pos, 1], and 1 where there is no norm."""
-    ones = folded.W_E.new_ones(*shape, 1)
-    scales = []
-    for site in scale_sites(folded):
-        # A model that splits its inputs by head gives a scale for each, and they are all equal.
-        scale = ones if site is None else activations[site].reshape(*shape, -1)[..., :1]
-        scales.append(scale.to(ones))
-    return scales
+    return [_read_scale(folded, activations, shape, site) for site in scale_sites(folded)]
+
+
+def read_final_scale(folded: Folded, activations: Activations, shape: Sequence[int]) -> Tensor:
+    return _read_scale(folded, activations, shape, scale_sites(folded)[-1])
+
+
+def _read_scale(
+    folded: Folded, activations: Activations, shape: Sequence[int], site: Site | None
+) -> Float[Tensor, "batch pos 1"]:
+    if site is None:
+        return folded.W_E.new_ones(*shape, 1)
+    # A model that splits its inputs by head gives a scale for each, and they are all equal.
+    return activations[site].reshape(*shape, -1)[..., :1].to(folded.W_E)

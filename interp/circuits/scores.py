@@ -10,9 +10,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.circuits.attention import queries_that_matter, visible_keys
+from interp.circuits.frozen import nodes_of
 from interp.circuits.paths import Path, list_paths, parse_head
 from interp.circuits.splitting import term_labels
-from interp.circuits.trace import Trace, nodes_of
+from interp.circuits.trace import Trace
 from interp.limits import chunk_rows, require_memory
 from interp.models.exactness import require_agreement, require_sum
 from interp.models.family import Model, TaskChoice

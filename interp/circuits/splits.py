@@ -4,8 +4,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.circuits.attribution import dla_by_path
+from interp.circuits.frozen import nodes_of
 from interp.circuits.paths import count_paths
-from interp.circuits.trace import nodes_of
 from interp.models.splits import split_logit
 from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folding import fold

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.circuits.paths import Path, label_of
-from interp.circuits.trace import Terms, Trace
+from interp.circuits.paths import Path, Through, label_of
+from interp.circuits.steps import Terms
+from interp.circuits.terms import BIAS, Gathered, gather
+from interp.circuits.trace import Trace
 from interp.limits import chunk_rows
 from interp.models.exactness import require_sum
 from interp.models.requests import Part, Request
@@ -20,14 +21,14 @@ def term_labels(paths: Sequence[Path], with_remainder: bool) -> list[str]:
     labels = [label_of(path) for path in paths]
     if with_remainder:
         labels.append("remainder")
-    return [*labels, "bias"]
+    return [*labels, BIAS]
 
 
-def term_shape(folded: Folded, request: Request) -> torch.Size:
-    """One term's [batch, position, output], with 1 for an axis that the request fixes."""
-    positions = request.batch.length if request.positions is None else 1
-    outputs = 1 if request.picks else folded.unembed.n_outputs
-    return torch.Size((len(request.batch), positions, outputs))
+def most_columns(folded: Folded, request: Request, through: Through) -> int:
+    """How many are carried along a path: the logits, or before an MLP, its neurons' inputs."""
+    mlps = [folded.layers[node.layer].mlp for node in through]
+    n_logits = folded.unembed.columns(request.columns).n_outputs
+    return max([n_logits, *(len(mlp.W_out) for mlp in mlps if mlp is not None)])
 
 
 class Mean:
@@ -55,7 +56,10 @@ class Mean:
 class Splitter:
     """Its terms are the `paths`, any remainder, and the biases."""
 
-    def __init__(self, run: Runner, paths: Sequence[Path], with_remainder: bool) -> None:
+    def __init__(
+        self, run: Runner, paths: Sequence[Path], with_remainder: bool, through: Through
+    ) -> None:
+        self.through = through
         self.run = run
         self.family = run.family
         self.folded = run.folded
@@ -68,32 +72,30 @@ class Splitter:
         mean = None
         if reference is not None:
             mean = Mean(reference, (terms for _, terms, _ in self._by_part(reference)))
-        values = self.folded.W_E.new_empty(len(self.labels), *term_shape(self.folded, request))
-        if request.batch.is_ragged:
-            values.zero_()
-        total = torch.zeros_like(values[0])
-        for part, terms, logits in self._by_part(request):
+
+        def picked(part: Part, terms: Tensor, logits: Tensor) -> Gathered:
             if mean is not None:
                 typical = mean.for_part(part)
                 terms = terms - typical
                 logits = logits - typical.sum(0)
-            reach = slice(terms.shape[2])
-            values[:, part.rows, reach] = part.readout.pick(terms)
-            total[part.rows, reach] = part.readout.pick(logits)
-        return values, total
+            return part, part.readout.pick(terms), part.readout.pick(logits)
+
+        parts = (picked(*each) for each in self._by_part(request))
+        return gather(self.folded, request, len(self.labels), parts)
 
     def _by_part(self, request: Request) -> Iterator[tuple[Part, Terms, Tensor]]:
         """For each part, its terms and the logits that they are checked to add up to."""
         unembed = self.folded.unembed.columns(request.columns)
         n_layers = len(self.folded.layers)
+        columns = most_columns(self.folded, request, self.through)
 
         def most_rows(toks: Tensor) -> int:
             """A trace holds more than a plain run does, so it gets half the rows."""
-            one_input = len(self.labels) * toks.shape[1] * unembed.n_outputs
+            one_input = len(self.labels) * toks.shape[1] * columns
             return max(1, min(self.family.rows_per_chunk(toks) // 2, 2 * chunk_rows(one_input)))
 
         for part in request.parts(most_rows):
-            trace = Trace(self.run, part.toks)
+            trace = Trace(self.run, part.toks, through=self.through)
             terms = trace.split(
                 n_layers, unembed, self.paths, self.with_remainder, part.readout.positions
             )

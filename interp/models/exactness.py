@@ -50,8 +50,14 @@ def require_agreement(
     raise UnsupportedError(f"{what} would miss the model's own values by {gap:.3g}. {cause}.")
 
 
-def require_sum(family: Family, what: str, terms: Tensor, total: Tensor) -> None:
-    """Terms along the first axis must add up to the model's value. Large ones may cancel."""
+def require_sum(
+    family: Family, what: str, terms: Tensor, total: Tensor, also: Tensor | None = None
+) -> None:
+    """Terms along the first axis must add up to the model's value.
+
+    Large terms may cancel. So may the logits that the total is a difference of, which are `also`.
+    """
     summed = terms.sum(0)
     if not agree(family, summed, total):
-        require_agreement(family, what, summed, total, magnitude=largest(terms.abs().sum(0)))
+        magnitude = max(largest(terms.abs().sum(0)), 0.0 if also is None else largest(also))
+        require_agreement(family, what, summed, total, magnitude)

@@ -330,6 +330,10 @@ class Family(ABC):
         """The sites that can be patched on inputs this long, with their axes after the batch."""
         return {}
 
+    def state_sites(self, length: int) -> list[Site]:
+        """Its state after 0, 1, … layers, for a probe to read. Default: every site, in order."""
+        return list(self.site_axes(length))
+
     def axis_labels(self, inputs: Inputs, batch: Batch) -> Mapping[str, Sequence[Hashable]]:
         """Labels for the axes of a site that are not to be numbered from 0."""
         return {}

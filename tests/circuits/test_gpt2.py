@@ -34,3 +34,16 @@ def test_the_name_movers():
     heads = interp.patch(gpt2, IOI, corrupt, at={"position": -1, "layer": 9}, by="head", **NAMES)
     edges = interp.patch_edges(gpt2, IOI, corrupt, ["9.9->logits", "8.6->9.9.q"], **NAMES)
     assert heads.values.argmin() == 9 and edges.values.max() < -0.2
+
+
+@torch.no_grad()
+def test_heads_neurons_and_tokens():
+    gpt2 = load_gpt2()
+    options = {"position": -1, **NAMES}
+    heads = interp.dla_by_component(gpt2, IOI, **options)
+    assert heads["9.9"].item() == pytest.approx(2.97, abs=0.01)
+    assert heads.paths[heads.values.argmin()] == "10.7"
+    neurons = interp.dla_by_component(gpt2, IOI, by="neuron", **options)
+    assert len(neurons.paths) == 36_864 + 144 + 2
+    assert_close(interp.dla_by_token(gpt2, IOI, **options).values.sum(), heads.total[0], 1e-3)
+    assert_close(interp.flow_graph(gpt2, IOI, **NAMES)["9.9@14->logits@14"], heads["9.9"][0], 1e-3)

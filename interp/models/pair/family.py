@@ -14,7 +14,7 @@ from interp.limits import chunk_rows
 from interp.models.family import Family, Header, Sizes, Weights
 from interp.models.pair.importer import read_paper_export
 from interp.models.pair.model import PairConfig, PairModel
-from interp.models.pair.sites import AXES
+from interp.models.pair.sites import AXES, state_sites
 from interp.models.pair.start import find_slots
 from interp.models.vocabulary import Vocabulary
 from interp.models.weights import require_weights
@@ -58,6 +58,9 @@ class PairFamily(Family):
         depth = self.model.depth(size_of(length))
         sites = map(Site.parse, self.hooks.points)
         return {site: AXES for site in sites if site.layer is None or site.layer < depth}
+
+    def state_sites(self, length: int) -> list[Site]:
+        return list(state_sites(self.model.depth(size_of(length))))
 
     def default_task(self) -> Task:
         return SearchTask(self.model.cfg.vertices or DEFAULT_VERTICES)

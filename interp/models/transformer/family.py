@@ -27,7 +27,7 @@ from interp.models.transformer.config_fields import IRRELEVANT, fields_of
 from interp.models.transformer.exporting import export_transformer
 from interp.models.transformer.interface import PaddingTokenizer, Transformer
 from interp.models.transformer.padding import outside_padding
-from interp.models.transformer.sites import IN_THE_MLP, PATCHABLE_AXES, Hook
+from interp.models.transformer.sites import BY_NEURON, IN_THE_MLP, PATCHABLE_AXES, stream_sites
 from interp.models.vocabulary import Vocabulary
 from interp.models.weights import require_weights
 from interp.sites import Site
@@ -71,6 +71,9 @@ class TransformerFamily(Family):
             for hook, axes in PATCHABLE_AXES.items()
             if not (cfg.attn_only and hook in IN_THE_MLP)
         }
+
+    def state_sites(self, length: int) -> list[Site]:
+        return stream_sites(self.model.cfg.n_layers) if self.model.cfg.n_layers else []
 
     def require_fit(self, task: Task) -> None:
         super().require_fit(task)
@@ -178,7 +181,7 @@ class TransformerFamily(Family):
 
     def require_patchable(self, toks: Int[Tensor, "1 pos"], site: Site) -> None:
         has_neurons = modules.weight_of(self.model, f"blocks.{site.layer}.mlp.W_out") is not None
-        if site.name == Hook.NEURONS and not has_neurons:
+        if site.name in BY_NEURON and not has_neurons:
             raise UnsupportedError("This kind of MLP has no one layer of neurons. Patch mlp_out.")
         # One token attends to itself whatever its query, so it cannot show that a site is read.
         if self.is_bridge and toks.shape[1] > 1 and not self._reads_back(toks, site):

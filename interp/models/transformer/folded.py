@@ -172,10 +172,14 @@ class Layer:
         return together.view(*together.shape[:-1], sum(heads), -1).split(heads, dim=-2)
 
     def values(
-        self, stream: Float[Tensor, "*#at d_model"], scale: Float[Tensor, "..."]
+        self,
+        stream: Float[Tensor, "*#at d_model"],
+        scale: Float[Tensor, "..."],
+        with_bias: bool = True,
     ) -> Float[Tensor, "... head d_head"]:
         """Each head's values, with the norm's scale given and not worked out from the stream."""
-        together = torch.addcdiv(self._all_values.b, stream @ self._all_values.W, scale)
+        read = stream @ self._all_values.W
+        together = torch.addcdiv(self._all_values.b, read, scale) if with_bias else read / scale
         return rearrange(together, "... (head d_head) -> ... head d_head", head=self.n_heads)
 
     def read(

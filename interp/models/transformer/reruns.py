@@ -15,11 +15,11 @@ from interp.models.transformer.family import TransformerFamily
 from interp.models.transformer.folded import Folded
 from interp.models.transformer.forward import Pass
 from interp.models.transformer.resuming import ResumedPass, moved
-from interp.models.transformer.sites import Hook
+from interp.models.transformer.sites import BY_NEURON, Hook
 from interp.models.transformer.trust import fast_weights
 from interp.sites import Site
 
-RESUMABLE = frozenset(Hook) - {Hook.SCALE, Hook.PATTERN, Hook.NEURONS}
+RESUMABLE = frozenset(Hook) - {Hook.SCALE, Hook.PATTERN, *BY_NEURON}
 """The hooks at which the fast pass can be patched. It has to know them all to be resumed."""
 
 

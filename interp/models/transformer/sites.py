@@ -16,12 +16,14 @@ class Hook(HookName):
     PATTERN = "attn.hook_pattern"
     Z = "attn.hook_z"
     ATTN_OUT = "hook_attn_out"
+    NEURON_INPUTS = "mlp.hook_pre"
     NEURONS = "mlp.hook_post"
     MLP_OUT = "hook_mlp_out"
     RESID_POST = "hook_resid_post"
 
 
 EMBED = Site(None, "hook_embed")
+POSITIONS = Site(None, "hook_pos_embed")
 FINAL_SCALE = Site(None, "ln_final.hook_scale")
 
 SIDE_HOOKS = {Kind.QUERY: Hook.Q, Kind.KEY: Hook.K, Kind.VALUE: Hook.V}
@@ -35,13 +37,16 @@ PATCHABLE_AXES = {
     Hook.V: _BY_HEAD,
     Hook.Z: _BY_HEAD,
     Hook.PATTERN: ("head", "position", "key"),
+    Hook.NEURON_INPUTS: ("position", "neuron"),
     Hook.NEURONS: ("position", "neuron"),
     Hook.RESID_PRE: _STREAM,
     Hook.ATTN_OUT: _STREAM,
     Hook.MLP_OUT: _STREAM,
     Hook.RESID_POST: _STREAM,
 }
-IN_THE_MLP = (Hook.NEURONS, Hook.MLP_OUT)
+BY_NEURON = (Hook.NEURON_INPUTS, Hook.NEURONS)
+"""The fast pass does not show these."""
+IN_THE_MLP = (*BY_NEURON, Hook.MLP_OUT)
 
 
 def stream_sites(n_layers: int) -> list[Site]:

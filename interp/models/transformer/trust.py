@@ -22,7 +22,7 @@ from interp.models.transformer.folded import Folded
 from interp.models.transformer.folding import fold
 from interp.models.transformer.forward import forward
 from interp.models.transformer.pieces import find_obstacle
-from interp.models.transformer.sites import Hook
+from interp.models.transformer.sites import BY_NEURON, Hook
 from interp.models.transformer.versions import hugging_face_config
 from interp.sites import Site
 from interp.tasks.batch import Batch
@@ -91,7 +91,7 @@ class Runner:
             return forward(self.folded, toks, sites)
 
     def __call__(self, toks: Int[Tensor, "batch pos"], sites: Collection[Site]) -> Run:
-        if self.is_fast:
+        if self.is_fast and not any(site.name in BY_NEURON for site in sites):
             run = self._fast(toks, sites)
             require_numbers(run.logits)
             return run
