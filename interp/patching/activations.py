@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from interp.models.family import Family, Model, TaskChoice, family_of
 from interp.models.requests import Part, Positions
 from interp.models.reruns import rerunner
 from interp.models.vocabulary import Tokens
+from interp.nodes import Kind
 from interp.patching.cell_runs import CellExperiment, CellRun
-from interp.patching.cells import At, By, Cells, head_named
+from interp.patching.cells import At, By, Cells, unit_named
 from interp.patching.effects import Effects
 from interp.patching.metrics import Metric, MetricChoice, make_metric
 from interp.patching.pairs import read_pair
@@ -23,7 +25,8 @@ from interp.patching.replacements import (
     mean_activations,
     resampled,
 )
-from interp.patching.sweeps import CHECKED_CELLS, sweep
+from interp.patching.subspaces import Along, Subspace, as_subspace
+from interp.patching.sweeps import CHECKED_CELLS, EACH_INPUT, sweep, sweep_each_input
 from interp.tasks.batch import Batch
 from interp.tasks.inputs import Inputs
 
@@ -32,7 +35,7 @@ ABLATIONS = ("zero", "mean", "resample")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ActivationEffects(Effects):
-    """The effect of patching each cell of an activation. A head is looked up as "0.1".
+    """The effect of patching each cell of an activation. Look up "0.1" or "mlp0.17".
 
     >>> import interp
     >>> effects = patch(interp.load_model("first-unique"), "?abac", "?abbc")
@@ -46,22 +49,24 @@ class ActivationEffects(Effects):
     layers: tuple[int | None, ...]
 
     def __getitem__(self, label: Hashable) -> Tensor:
-        return self.at(head=label) if head_named(label) else super().__getitem__(label)
+        unit = unit_named(label)
+        return super().__getitem__(label) if unit is None else self.at(**{unit.kind: label})
 
     def at(self, **labels: Hashable) -> Tensor:
-        head = head_named(labels.get("head"))
-        if head is None:
+        unit = unit_named(labels.get(Kind.HEAD) or labels.get(Kind.NEURON))
+        if unit is None:
             return super().at(**labels)
-        if labels.get("layer", head.layer) != head.layer:
-            raise LabelError(f"Head {head} is not in layer {labels['layer']}.")
+        axis = str(unit.kind)
+        if labels.get("layer", unit.layer) != unit.layer:
+            raise LabelError(f"{axis.capitalize()} {unit} is not in layer {labels['layer']}.")
         if "layer" in self.axes:
-            return super().at(**labels | {"layer": head.layer, "head": head.index})
-        if self.layers != (head.layer,):
+            return super().at(**labels | {"layer": unit.layer, axis: unit.index})
+        if self.layers != (unit.layer,):
             raise LabelError(
-                f"No cell is about head {head} alone: each patches the layers {list(self.layers)}. "
-                'Sweep with by=("layer", "head").'
+                f"No cell is about {axis} {unit} alone: each patches the layers "
+                f'{list(self.layers)}. Sweep with by=("layer", "{axis}").'
             )
-        return super().at(**labels | {"head": head.index})
+        return super().at(**labels | {axis: unit.index})
 
 
 @suggests_keywords
@@ -69,10 +74,11 @@ def patch(
     model: Model,
     clean: Inputs,
     corrupt: Inputs,
-    site: str = "z",
+    site: str | None = None,
     *,
     by: By = None,
     at: At = None,
+    along: Along = None,
     denoise: bool = False,
     estimate: bool = False,
     check: int = CHECKED_CELLS,
@@ -95,11 +101,16 @@ def patch(
         model: Any model.
         clean: Inputs of any lengths. The metric is always against their answers.
         corrupt: As many inputs, each as long as its clean one.
-        site: A hook's name, or its last part for that hook in every layer.
+        site: A hook's name, or its last part for that hook in every layer. Default: that of
+            `along`, or else "z".
         by: The axes to sweep. Default: the layer, and the head if the site has heads. A patch
-            covers the other axes whole, or what `at` picks from them.
+            covers the other axes whole, or what `at` picks from them. With `()` there is one
+            patch, and "input" adds a last axis with the effect on each input.
         at: Labels to keep, by axis, such as `{"head": "0.1", "position": -1}`. A negative position
-            counts from each input's own end.
+            counts from each input's own end. Heads and neurons may be any set, such as
+            `{"neuron": ["mlp0.17", "mlp1.3"]}`.
+        along: Patch only along one direction of the site's last axis, several as `[direction,
+            channel]`, or a probe's `.direction()`, which brings its own site and place.
         denoise: Run `corrupt` with parts taken from `clean` instead.
         estimate: Attribution patching: estimate every cell from one gradient.
         check: How many cells of an estimate are also patched exactly.
@@ -115,24 +126,25 @@ def patch(
     """
     family = family_of(model, task)
     clean_batch, corrupt_batch = read_pair(family, clean, corrupt)
-    cells = Cells(family, clean, clean_batch, site, by, at)
+    plan = _Plan.of(family, clean, clean_batch, site, by, at, along)
     measured = make_metric(family, clean_batch, metric, target, versus, position, given=clean)
 
     base = corrupt_batch if denoise else clean_batch
-    donor = from_inputs(clean_batch if denoise else corrupt_batch, cells.sites)
-    cause = f"patching {site} from {'clean' if denoise else 'corrupt'} inputs"
-    return _intervene(family, measured, base, donor, cells, cause, estimate, check)
+    donor = from_inputs(clean_batch if denoise else corrupt_batch, plan.cells.sites)
+    cause = f"patching {plan.name} from {'clean' if denoise else 'corrupt'} inputs"
+    return _intervene(family, measured, base, donor, plan, cause, estimate, check)
 
 
 @suggests_keywords
 def ablate(
     model: Model,
     toks: Inputs,
-    site: str = "z",
+    site: str | None = None,
     *,
     method: str = "mean",
     by: By = None,
     at: At = None,
+    along: Along = None,
     reference: Inputs | None = None,
     seed: int = 0,
     estimate: bool = False,
@@ -153,11 +165,13 @@ def ablate(
     Args:
         model: Any model.
         toks: The inputs, of any lengths.
-        site: A hook's name, or its last part for that hook in every layer.
+        site: A hook's name, or its last part for that hook in every layer. Default: that of
+            `along`, or else "z".
         method: What takes the part's place. "zero"; "mean", at each position over the reference
             inputs that reach it; or "resample", from a random reference input of equal length.
         by: The axes to sweep, as in `patch`.
         at: Labels to keep, by axis, as in `patch`.
+        along: Ablate only along these directions, as in `patch`.
         reference: The inputs to take the mean over, or to resample from. Default: `toks`.
         seed: For resampling.
         estimate: Estimate every cell from one gradient.
@@ -176,12 +190,51 @@ def ablate(
     family = family_of(model, task)
     batch = family.read(toks)
     pool = batch if reference is None else family.read(reference)
-    cells = Cells(family, toks, batch, site, by, at)
+    plan = _Plan.of(family, toks, batch, site, by, at, along)
     measured = make_metric(family, batch, metric, target, versus, position, given=toks)
 
-    donor = _ablation(family, method, batch, pool, cells, seed)
-    cause = f"{method} ablation of {site}"
-    return _intervene(family, measured, batch, donor, cells, cause, estimate, check)
+    donor = _ablation(family, method, batch, pool, plan.cells, seed)
+    cause = f"{method} ablation of {plan.name}"
+    return _intervene(family, measured, batch, donor, plan, cause, estimate, check)
+
+
+class _Plan(NamedTuple):
+    """What is to be replaced, and whether the effect on each input is wanted."""
+
+    name: str
+    cells: Cells
+    along: Subspace | None
+    each_input: bool
+
+    @classmethod
+    def of(
+        cls,
+        family: Family,
+        inputs: Inputs,
+        batch: Batch,
+        site: str | None,
+        by: By,
+        at: At,
+        along: Along,
+    ) -> "_Plan":
+        subspace = as_subspace(along)
+        if site is None and subspace is not None:
+            if subspace.site is None:
+                raise InputError("Name the site that these directions belong to.")
+            site = subspace.site
+            at = {**subspace.at, **(at or {})}
+            by = () if by is None else by
+        swept = None if by is None else [by] if isinstance(by, str) else list(by)
+        each_input = EACH_INPUT in (swept or ())
+        if swept and each_input:
+            swept.remove(EACH_INPUT)
+        site = site or "z"
+        cells = Cells(family, inputs, batch, site, swept, at)
+        if subspace is None:
+            return cls(site, cells, None, each_input)
+        if cells.limits(cells.inner[-1]):
+            raise InputError(f"along chooses within {cells.inner[-1]}, so by and at cannot.")
+        return cls(f"a subspace of {site}", cells, subspace, each_input)
 
 
 def _ablation(
@@ -207,12 +260,14 @@ def _intervene(
     metric: Metric,
     base: Batch,
     donor: Donor,
-    cells: Cells,
+    plan: _Plan,
     cause: str,
     estimate: bool,
     check: int,
 ) -> ActivationEffects:
     """Run `base` with each cell in turn taken from `donor`. `cell_runs` does the replacing."""
+    cells = plan.cells
+    measure_on = metric.on_each_input if plan.each_input else metric.on
     start_rerun = rerunner(family, cells.sites, base.length)
 
     def prepare(parts: list[Part]) -> CellExperiment:
@@ -221,9 +276,14 @@ def _intervene(
         for part in parts:
             unpatched = start_rerun(part.of(base), part.readout)
             replacements = donor(unpatched, part)
-            runs.append(CellRun(unpatched, replacements, cells))
+            runs.append(CellRun(unpatched, replacements, cells, plan.along))
         clean_logits = [each.run.logits if metric.is_about(base) else None for each in runs]
-        return CellExperiment(runs, metric, metric.on(parts, clean_logits))
+        return CellExperiment(runs, metric, measure_on(parts, clean_logits))
 
-    effects = sweep(family, metric, prepare, cells.axes, cause, estimate, check)
+    if not plan.each_input:
+        effects = sweep(family, metric, prepare, cells.axes, cause, estimate, check)
+    elif estimate:
+        raise InputError("One gradient cannot tell the inputs apart. Leave out estimate=True.")
+    else:
+        effects = sweep_each_input(family, metric, prepare, cells.axes, cause)
     return ActivationEffects(**vars(effects), layers=tuple(site.layer for site in cells.sites))

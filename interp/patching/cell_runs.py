@@ -12,13 +12,16 @@ from interp.models.readout import Logits
 from interp.models.reruns import Rerun, at_positions
 from interp.patching.cells import Cells
 from interp.patching.metrics import Measure, Metric
+from interp.patching.subspaces import Subspace
 from interp.patching.sweeps import Experiment, gradients
+from interp.sites import Site
 
 
 class CellRun:
     """Inputs of one length, with the `new` activations that are to take the place of theirs."""
 
-    def __init__(self, run: Rerun, new: Activations, cells: Cells) -> None:
+    def __init__(self, run: Rerun, new: Activations, cells: Cells, along: Subspace | None) -> None:
+        self.projection = None if along is None else along.factors(next(iter(new.values())))
         self.run = run
         self.new = new
         self.cells = cells
@@ -34,36 +37,51 @@ class CellRun:
 
     def logits(self, cells: Int[Tensor, " cell"]) -> Logits:
         """One copy of the inputs for each of these cells, which are all at the same sites."""
-        mask = self.cells.mask(cells, self.sizes).to(self.run.toks.device)
-        sites = self.cells.sites_of(int(cells[0]))
+        patches = {}
+        for site in self.cells.sites_of(int(cells[0])):
+            mask = self.cells.mask(cells, site, self.sizes).to(self.run.toks.device)
+            if self.run.is_fast:
+                patches[site] = partial(self._blend, mask.expand(-1, -1, *self.sizes), site)
+            else:
+                patches[site] = partial(self._overwrite, mask, site)
         if not self.run.is_fast:
-            return self.run({x: partial(_overwrite, mask, self.new[x]) for x in sites}, len(cells))
+            return self.run(patches, len(cells))
         first, last = self.cells.positions_of(cells, self.length).aminmax()
-        weight = mask.expand(-1, -1, *self.sizes)
-        patches = {site: partial(_blend, weight, self.new[site]) for site in sites}
         return self.run(patches, len(cells), range(int(first), int(last) + 1))
+
+    def covered(self) -> Tensor:
+        """1 wherever some cell patches, and else 0: `[site, ...]`."""
+        by_site = [self.cells.covered(site, self.sizes) for site in self.cells.sites]
+        return torch.stack(by_site).to(next(iter(self.new.values())))
 
     def blended(self, share: float) -> tuple[Logits, Tensor]:
         """The logits with every cell patched by `share`, and those weights, `[site, ...]`."""
-        covered = self.cells.covered(self.sizes).to(next(iter(self.new.values())))
-        weights = torch.stack([share * covered for _ in self.cells.sites]).requires_grad_()
+        weights = (share * self.covered()).requires_grad_()
         patches = {
-            site: partial(_blend, weight[None, None], self.new[site])
+            site: partial(self._blend, weight[None, None], site)
             for site, weight in zip(self.cells.sites, weights, strict=True)
         }
         return self.run(patches), weights
 
+    def _overwrite(
+        self, mask: Bool[Tensor, "..."], site: Site, old: Tensor, positions: range
+    ) -> Tensor:
+        return torch.where(mask, self._within_the_subspace(old, self.new[site]), old)
 
-def _overwrite(mask: Bool[Tensor, "..."], new: Tensor, old: Tensor, positions: range) -> Tensor:
-    return torch.where(mask, new, old)
+    def _blend(self, weight: Tensor, site: Site, old: Tensor, positions: range) -> Tensor:
+        """Move `old` towards the new. On finite numbers, this is far faster than `_overwrite`."""
+        new = self.new[site]
+        if old.shape[2:] != new.shape[2:]:  # The fast pass holds only some positions.
+            new = at_positions(new, positions)
+            weight = at_positions(weight, positions)
+        new = self._within_the_subspace(old, new)
+        return torch.lerp(old, new, weight.to(new.dtype).contiguous())
 
-
-def _blend(weight: Tensor, new: Tensor, old: Tensor, positions: range) -> Tensor:
-    """Move `old` towards `new`. On finite numbers, this is many times faster than `_overwrite`."""
-    if old.shape[2:] != new.shape[2:]:  # The fast pass holds only some positions.
-        new = at_positions(new, positions)
-        weight = at_positions(weight, positions)
-    return torch.lerp(old, new, weight.to(new.dtype).contiguous())
+    def _within_the_subspace(self, old: Tensor, new: Tensor) -> Tensor:
+        if self.projection is None:
+            return new
+        read, write = self.projection
+        return old + (new - old) @ read @ write
 
 
 class CellExperiment(Experiment):
@@ -75,11 +93,9 @@ class CellExperiment(Experiment):
         self.measure = measure
         self.cells = runs[0].cells
 
-    def exact(
-        self, cells: Int[Tensor, " cell"]
-    ) -> tuple[Float[Tensor, ""], Float[Tensor, " cell"]]:
+    def exact(self, cells: Int[Tensor, " cell"]) -> tuple[Tensor, Float[Tensor, "cell ..."]]:
         (unpatched,) = self.measure([each.run.logits for each in self.runs])
-        changes = unpatched.new_empty(len(cells))
+        changes = unpatched.new_empty(len(cells), *unpatched.shape)
         for some in self._stacks(cells):
             changes[some] = self.measure([run.logits(cells[some]) for run in self.runs]) - unpatched
         return unpatched, changes
@@ -106,4 +122,5 @@ class CellExperiment(Experiment):
         with torch.enable_grad():
             logits, weights = zip(*(run.blended(share) for run in self.runs), strict=True)
             slopes = gradients(self.metric, self.measure(logits), weights)
-        return torch.stack([self.cells.totals(each) for each in slopes]).sum(0)
+        by_run = zip(slopes, self.runs, strict=True)
+        return torch.stack([self.cells.totals(x * run.covered()) for x, run in by_run]).sum(0)

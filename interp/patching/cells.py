@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interp.errors import InputError, TooLargeError, UnsupportedError, unknown
 from interp.models.family import Family
-from interp.nodes import Node
+from interp.nodes import Kind, Node
 from interp.results import Axes, find_label
 from interp.sites import Site
 from interp.tasks.batch import Batch
@@ -19,6 +19,7 @@ from interp.tasks.inputs import Inputs
 
 MAX_CELLS = 1_000_000
 ALONG_THE_INPUT = ("position", "key")
+UNITS = (Kind.HEAD, Kind.NEURON)
 OUTSIDE_THE_LAYERS = -1
 """The label along `layer` of a site that is in no block."""
 
@@ -44,8 +45,8 @@ class Cells:
     def __init__(
         self, family: Family, inputs: Inputs, batch: Batch, site: str, by: By, at: At
     ) -> None:
-        at = _with_heads_split(at or {})
-        named = _sites_named(family, batch.length, site)
+        at, self._members = _with_units_split(at or {})
+        named = sites_named(family, batch.length, site)
         self._named = list(named)
         layers = _layer_labels(self._named)
         chosen_layers = _choose("layer", at.get("layer", layers), layers, batch.is_ragged)
@@ -58,6 +59,11 @@ class Cells:
         for axis in (*by, *at):
             if axis not in labels:
                 raise unknown(f"axis of {site}", axis, labels)
+        if self._members and self._members[0].kind in by:
+            raise InputError(
+                f"at= picks other {self._members[0].kind}s in each layer, so they make no "
+                "grid to sweep. Pass by=() to patch them at once, or sweep all and look these up."
+            )
         self._limited = [axis for axis in self.inner if axis in by or axis in at]
         # Along every axis, the indices that some cell covers.
         self._chosen = {
@@ -92,9 +98,21 @@ class Cells:
             indices = self._chosen["position"].expand(len(cells), -1)
         return _from_the_start(indices, length).clamp(0, length - 1)
 
-    def mask(self, cells: Tensor, sizes: Sequence[int]) -> Bool[Tensor, "cell 1 *inner"]:
+    def limits(self, axis: str) -> bool:
+        """Whether a cell covers only a part of this axis."""
+        return axis in self._limited
+
+    def _members_at(self, site: Site, sizes: Sequence[int]) -> Bool[Tensor, "1 ..."]:
+        """Where `at` picks other heads or neurons in each layer: those of this site."""
+        if not self._members:
+            return torch.ones(1, *[1] * len(sizes), dtype=torch.bool)
+        axis = self._members[0].kind
+        own = torch.tensor([node.index for node in self._members if node.layer == site.layer])
+        return self._laid_along(axis, self._one_hot(axis, own, sizes).any(0, keepdim=True))
+
+    def mask(self, cells: Tensor, site: Site, sizes: Sequence[int]) -> Bool[Tensor, "cell 1 ..."]:
         """What each cell covers in an activation of these inner sizes. A whole axis has size 1."""
-        mask = torch.ones(len(cells), *[1] * len(sizes), dtype=torch.bool)
+        mask = self._members_at(site, sizes).expand(len(cells), *[-1] * len(sizes))
         for axis in self._limited:
             if axis in self.axes:
                 along = self._one_hot(axis, self._places[axis][cells], sizes)
@@ -103,9 +121,9 @@ class Cells:
             mask = mask & self._laid_along(axis, along)
         return mask[:, None]
 
-    def covered(self, sizes: Sequence[int]) -> Bool[Tensor, "*inner"]:
+    def covered(self, site: Site, sizes: Sequence[int]) -> Bool[Tensor, "*inner"]:
         """What all the cells together cover in such an activation."""
-        covered = torch.ones(1, *sizes, dtype=torch.bool)
+        covered = self._members_at(site, sizes).expand(1, *sizes).clone()
         for axis in self._limited:
             along = self._one_hot(axis, self._chosen[axis], sizes).any(0, keepdim=True)
             covered &= self._laid_along(axis, along)
@@ -139,7 +157,7 @@ def _from_the_start(indices: Tensor, size: int) -> Tensor:
     return indices.where(indices >= 0, indices + size)
 
 
-def _sites_named(family: Family, length: int, name: str) -> dict[Site, tuple[str, ...]]:
+def sites_named(family: Family, length: int, name: str) -> dict[Site, tuple[str, ...]]:
     """The sites that a hook's full name, or a short one such as `z`, stands for."""
     every_site = family.site_axes(length)
     if not every_site:
@@ -213,28 +231,31 @@ def _as_list(wanted: Any) -> list[Any]:
     return list(wanted) if isinstance(wanted, list | tuple | range) else [wanted]
 
 
-def head_named(label: object) -> Node | None:
-    """The head that a label such as "0.1" names."""
+def unit_named(label: object) -> Node | None:
+    """The head or neuron that a label such as "0.1" or "mlp0.17" names. Its kind is its axis."""
     node = Node.parse(label) if isinstance(label, str) else None
-    return node if node is not None and node.is_head else None
+    return node if node is not None and node.kind in UNITS else None
 
 
-def _with_heads_split(at: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`{"head": "0.1"}` is layer 0 and head 1."""
-    given = _as_list(at.get("head", ()))
-    heads = [head for label in given if (head := head_named(label))]
-    if not heads:
-        return at
-    if len(heads) < len(given) or "layer" in at:
-        raise InputError('Give heads in at= either all as "0.1", or as a layer and a head number.')
-    layers = list(dict.fromkeys(head.layer for head in heads))
-    indices = list(dict.fromkeys(head.index for head in heads))
-    if len(layers) * len(indices) > len(set(heads)):
-        raise InputError(
-            f"at= picks the same heads in each of its layers, and {given} are not such a set. "
-            "Sweep all the heads and look these up, or make one call for each layer."
-        )
-    return {**at, "layer": layers, "head": indices}
+def _with_units_split(at: Mapping[str, Any]) -> tuple[Mapping[str, Any], list[Node]]:
+    """`{"head": "0.1"}` is layer 0 and head 1.
+
+    If not every layer has the same indices, the heads or neurons themselves are given too.
+    """
+    for axis in UNITS:
+        given = _as_list(at.get(axis, ()))
+        units = [unit for label in given if (unit := unit_named(label)) and unit.kind is axis]
+        if not units:
+            continue
+        if len(units) < len(given) or "layer" in at:
+            raise InputError(
+                f'Give {axis}s in at= either all as "{units[0]}", or by layer and number.'
+            )
+        layers = list(dict.fromkeys(unit.layer for unit in units))
+        indices = list(dict.fromkeys(unit.index for unit in units))
+        is_a_grid = len(layers) * len(indices) == len(set(units))
+        return {**at, "layer": layers, str(axis): indices}, [] if is_a_grid else units
+    return at, []
 
 
 def _choose(

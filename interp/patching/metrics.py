@@ -26,10 +26,10 @@ from interp.tasks.inputs import Inputs, NamedInput, is_number
 
 MetricFunction = Callable[[Tensor], Tensor | float]
 MetricChoice = str | MetricFunction | None
-Share = Callable[[Logits], Float[Tensor, " copy"]]
-"""From one part's logits to its share of the metric."""
-Measure = Callable[[Sequence[Tensor]], Float[Tensor, " copy"]]
-"""From the logits of each part of a chunk to those parts' share of the metric."""
+Share = Callable[[Logits], Float[Tensor, "copy batch"]]
+"""From one part's logits to each input's sum over its places."""
+Measure = Callable[[Sequence[Tensor]], Float[Tensor, "copy ..."]]
+"""From the logits of each part of a chunk to those parts' share of the metric, or each input's."""
 
 
 def _accuracy(logits: Tensor, valid: Tensor) -> Tensor:
@@ -63,13 +63,20 @@ class Metric(ABC):
     def on(self, parts: Sequence[Part], clean: Sequence[Tensor | None]) -> Measure:
         """The measure for a chunk. `clean` has each part's unpatched logits, if at hand."""
 
+    def on_each_input(self, parts: Sequence[Part], clean: Sequence[Tensor | None]) -> Measure:
+        """Likewise, with a value for each input."""
+        raise InputError(
+            "A function of all the logits has no value for each input. Pass a target or a named "
+            "metric."
+        )
+
 
 class _Mean(Metric):
     """A mean over places, to which each part adds its share."""
 
     @abstractmethod
     def _total(self, part: Part, clean: Tensor | None) -> Share:
-        """The sum over one part's places."""
+        """The sum over each input's places."""
 
     def on(self, parts: Sequence[Part], clean: Sequence[Tensor | None]) -> Measure:
         totals = [self._total(part, logits) for part, logits in zip(parts, clean, strict=True)]
@@ -77,10 +84,16 @@ class _Mean(Metric):
 
         def measure(logits: Sequence[Tensor]) -> Tensor:
             each = zip(weights, totals, logits, strict=True)
-            shares = [weight * total(widened(own)) for weight, total, own in each]
+            shares = [weight * total(widened(own)).sum(1) for weight, total, own in each]
             return sum(shares[1:], shares[0])
 
         return measure
+
+    def on_each_input(self, parts: Sequence[Part], clean: Sequence[Tensor | None]) -> Measure:
+        (part,) = parts
+        total = self._total(part, clean[0])
+        n_places = self._counted(part).sum(1)
+        return lambda logits: total(widened(logits[0])) / n_places
 
     def _weight_of_a_place(self, length: int) -> float:
         """Inputs of one length pool their places, and weigh as many of them as have any."""
@@ -102,7 +115,7 @@ class _TargetLogit(_Mean):
 
     def _total(self, part: Part, clean: Tensor | None) -> Share:
         counted = self._counted(part)
-        return lambda logits: part.readout.pick(logits)[..., 0].where(counted, 0).sum((1, 2))
+        return lambda logits: part.readout.pick(logits)[..., 0].where(counted, 0).sum(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +138,7 @@ class _Divergence(_Mean):
 
         def total(logits: Tensor) -> Tensor:
             log_ratio = (log_p - logits.log_softmax(-1)).where(is_possible, 0)
-            return (p * log_ratio).sum(-1).where(counted, 0).sum((1, 2))
+            return (p * log_ratio).sum(-1).where(counted, 0).sum(2)
 
         return total
 
@@ -143,13 +156,14 @@ class _AgainstAnswers(_Mean):
             places = rows * part.length + positions
         else:  # The logits are of that position alone.
             is_asked = positions == part.readout.position
-            places = rows[is_asked]
+            places = rows = rows[is_asked]
             valid = valid[is_asked]
 
         def total(logits: Tensor) -> Tensor:
             by_place = rearrange(logits, "copy batch pos out -> copy (batch pos) out")
             possible = valid[:, : logits.shape[-1]]  # A model may lack the task's last outputs.
-            return ON_ANSWERS[self.name](by_place.index_select(1, places), possible).sum(1)
+            by_answer = ON_ANSWERS[self.name](by_place.index_select(1, places), possible)
+            return by_answer.new_zeros(logits.shape[:2]).index_add(1, rows, by_answer)
 
         return total
 

@@ -19,6 +19,7 @@ from interp.patching.metrics import Metric
 from interp.results import Axes, Labelled
 
 CHECKED_CELLS = 16
+EACH_INPUT = "input"
 PARTLY = 0.3
 """How far every cell is patched, for a second opinion on the slopes."""
 LEAST_COPIES = 4
@@ -31,9 +32,7 @@ class Experiment(ABC):
     """A chunk of the inputs, ready to be patched. What it measures is its share of the metric."""
 
     @abstractmethod
-    def exact(
-        self, cells: Int[Tensor, " cell"]
-    ) -> tuple[Float[Tensor, ""], Float[Tensor, " cell"]]:
+    def exact(self, cells: Int[Tensor, " cell"]) -> tuple[Tensor, Float[Tensor, "cell ..."]]:
         """The unpatched metric, and the change that each cell makes to it."""
 
     @abstractmethod
@@ -112,6 +111,29 @@ def sweep(
             baseline, values = _exact(chunks, torch.arange(shape.numel()))
     title = f"Change in {metric.name} from {cause}"
     return Effects(title, values.view(shape), cells, baseline, metric.averaged.description, checked)
+
+
+def sweep_each_input(
+    family: Family,
+    metric: Metric,
+    prepare: Callable[[list[Part]], Experiment],
+    cells: Axes,
+    cause: str,
+) -> Effects:
+    """As `sweep`, for experiments that measure each input by itself. That is the last axis."""
+    axes = {**cells, EACH_INPUT: range(len(metric.request.batch))}
+    shape = torch.Size(map(len, axes.values()))
+    require_memory("The effect on each input", 8 * shape.numel(), "Sweep fewer cells or inputs.")
+    changes = torch.empty(shape[:-1].numel(), shape[-1], dtype=torch.float64)
+    baselines = torch.empty_like(changes[0])
+    with family.inspecting():
+        for parts in _cut_into_chunks(family, metric):
+            unpatched, changed = prepare(parts).exact(torch.arange(len(changes)))
+            baselines[parts[0].rows] = unpatched.to(baselines)
+            changes[:, parts[0].rows] = changed.to(changes)
+    title = f"Change in {metric.name} from {cause}"
+    baseline = float(baselines.nanmean())
+    return Effects(title, changes.view(shape), axes, baseline, metric.averaged.description, None)
 
 
 def _exact(chunks: Chunks[Experiment], cells: Int[Tensor, " cell"]) -> tuple[float, Tensor]:
