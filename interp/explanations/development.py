@@ -10,8 +10,10 @@ from interp.files import PathLike
 from interp.models.family import Model, TaskChoice, family_of
 from interp.models.loading import load_snapshots
 from interp.models.records import update_record
-from interp.results import Curves, Result
+from interp.results import Curves, Labelled, Result
 
+WIDE_RANGE = 1000
+"""Values that differ by more than this factor, as losses do, are drawn on a logarithmic scale."""
 Measurement = Result | Mapping[str, SupportsFloat] | SupportsFloat
 
 
@@ -39,13 +41,18 @@ def over_training(
         One curve against the step for each number that is measured.
     """
     snapshots = run if isinstance(run, Mapping) else load_snapshots(run)
+    title = "Over training"
     rows = []
     for step, model in snapshots.items():
         measured = measure(model if task is None else _copy_with_task(model, task))
+        if type(measured) is Labelled:  # Its numbers are of one kind, which its title names.
+            title = f"{measured.title} over training"
         for name, value in _named_numbers(measured).items():
             rows.append((step, name, float(value)))
     frame = pd.DataFrame(rows, columns=["step", "measure", "value"])
-    return Curves("Over training", frame, x="step", y="value", series="measure", log_x=True)
+    least, greatest = frame["value"].agg(["min", "max"])
+    spans_decades = bool(least > 0 and greatest > WIDE_RANGE * least)
+    return Curves(title, frame, "step", "value", "measure", log_x=True, log_y=spans_decades)
 
 
 def _copy_with_task(model: Model, task: TaskChoice) -> Model:

@@ -84,34 +84,10 @@ def depth_readout(model: Model, question: AnyQuestion, *, task: TaskChoice = Non
     return DepthReadout("Read-out", torch.stack(readouts), axes, posed.question)
 
 
-def logit_by_layer(
-    model: Model,
-    question: AnyQuestion,
-    target: Hashable = None,
-    versus: Hashable = None,
-    *,
-    task: TaskChoice = None,
+def split_by_layer(
+    family: PairFamily, question: AnyQuestion, target: Hashable, versus: Hashable
 ) -> Labelled:
-    """See which layers make a pair model's logit: split it over the start, joins and MLPs.
-
-    The final norm's scale is held fixed, so the terms add up to the model's own logit.
-
-    >>> import interp
-    >>> split = logit_by_layer(interp.HandSetDepthLaw(2), "E 1 2 E 2 3 E 3 4 E 1 5 Q 1 4 P 1")
-    >>> split["mlp1"].item(), split.values.sum().item()
-    (2.0, 1.5)
-
-    Args:
-        model: A pair model.
-        question: A `Question`, its text or tokens, or a graph with `start` and `goal` attributes.
-        target: The vertex whose logit is split. Default: the right answer with the highest logit.
-        versus: Split the logit difference instead: the logit of `target` minus this vertex's.
-        task: A search task that the model must fit. Default: the model's own.
-
-    Returns:
-        `values[term]`, for "start", "join0", "mlp0", "join1" and so on, and "constant".
-    """
-    family = PairFamily.of(model, task)
+    """The work of `interp.logit_by_layer` on a pair model."""
     posed = Posed.to(family, question)
     split = LayerSplit(family, posed.toks)
     target_slot = posed.target_slot(target, split.logits)

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from sklearn.metrics import r2_score, roc_auc_score
 from torch import Tensor
 
-from interp.errors import require_count, unknown
+from interp.errors import require_count
 from interp.features.linear_probe import shuffled
 from interp.graphs.questions import search_task_of
 from interp.graphs.samples import (
@@ -20,7 +20,7 @@ from interp.graphs.samples import (
     collect,
     guess_by_layer,
 )
-from interp.models.family import Family, Model, TaskChoice, family_of
+from interp.models.family import Family
 from interp.results import Curves
 from interp.tasks.search.oracle import FAR
 
@@ -32,41 +32,14 @@ DISTANCES = ("goal-distance", "distance")
 MEASURES: dict[str, Callable[[Tensor, Tensor], float]] = {"AUC": roc_auc_score, "R²": r2_score}
 
 
-def probe(
-    model: Model,
-    fact: str = "reaches-goal",
-    task: TaskChoice = None,
-    *,
-    size: int = 200,
-    seed: int = 0,
-) -> Curves:
-    """Find the layer at which a search model knows a fact, by reading it with a linear map.
+def probe_fact(family: Family, fact: str, size: int, seed: int) -> Curves:
+    """The work of `interp.probe` for a fact about vertices: AUC if it is true or false, else R².
 
     A pair model is read at the pair (current, v) for a fact about v and the goal, and otherwise at
     (u, v). A Transformer is read at each token that names a vertex.
-
-    >>> import interp
-    >>> curves = probe(interp.load_model("propagator"), "reaches-goal", size=40)
-    >>> bool(curves["held out"][1] > 0.9 > curves["shuffled labels"][1])
-    True
-
-    Args:
-        model: A pair model, or a Transformer for graph search.
-        fact: "reaches-goal" or "reachable", whether a vertex has a path to the goal or to another
-            vertex. Or "goal-distance" or "distance", that path's length where there is one.
-        task: The search task from which questions are drawn. Default: the model's own.
-        size: The probe is fitted on this many questions, and scored on as many others.
-        seed: The same seed draws the same questions and the same shuffle.
-
-    Returns:
-        The score after 0, 1, … layers on "held out" questions, compared with that of a probe for
-        "shuffled labels". It is AUC for a fact that is true or false, and R² for a distance.
     """
-    family = family_of(model, task)
     task = search_task_of(family)
     require_count("size", size, least=FEWEST_QUESTIONS)
-    if fact not in FACTS:
-        raise unknown("fact", fact, FACTS)
 
     training_toks, held_out_toks = task.sample(2 * size, seed).toks.split(size)
     training, given = _labelled(family, training_toks, fact)

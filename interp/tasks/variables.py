@@ -53,15 +53,15 @@ def positions_of(toks: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
     return torch.arange(toks.shape[1], device=toks.device).expand_as(toks)
 
 
+OF_ANY_INPUT: dict[str, Callable[[Tensor], Any]] = {"token": torch.clone, "position": positions_of}
+
+
 class Variables(Mapping[str, Callable[[Inputs], Values]]):
     """A task's variables by name. Each takes text or ids, and gives values `[batch, pos]`."""
 
     def __init__(self, task: "Task") -> None:
         self._task = task
-        self._methods: dict[str, Callable[[Tensor], Any]] = {
-            "token": torch.clone,
-            "position": positions_of,
-        }
+        self._methods: dict[str, Callable[[Tensor], Any]] = dict(OF_ANY_INPUT)
         for owner in reversed(type(task).__mro__):
             for name, member in vars(owner).items():
                 if getattr(member, "is_variable", False):

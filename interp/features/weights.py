@@ -1,0 +1,93 @@
+"""A Transformer's weights and circuits as tables with one row for each token."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.circuits.ov import full_ov_circuits
+from interp.circuits.paths import DIRECT
+from interp.errors import InputError, UnsupportedError
+from interp.models.family import Family
+from interp.models.precision import widened
+from interp.models.transformer.config_fields import Piece
+from interp.models.transformer.family import TransformerFamily
+from interp.models.transformer.pieces import checked_fold
+from interp.models.vocabulary import Tokens, Vocabulary
+from interp.nodes import split_label
+from interp.results import Labelled
+
+WEIGHTS = ("W_E", "W_U", "W_pos")
+Source = str | Tensor | Labelled
+"""A weight's name, a path, a site, or a table of the user's own."""
+
+
+class Table(NamedTuple):
+    """Vectors, with a label for each along every axis but the last."""
+
+    name: str
+    vectors: Float[Tensor, "... channel"]
+    axes: dict[str, Sequence[Hashable]]
+
+
+def is_table(source: Source) -> bool:
+    """Whether it is read from the weights, or given, and so needs no inputs."""
+    if not isinstance(source, str):
+        return True
+    return source in (*WEIGHTS, DIRECT) or all(x and x.is_head for x in split_label(source))
+
+
+def read_table(family: Family, source: Source, tokens: Tokens | None) -> Table:
+    """On the CPU. `tokens` chooses rows: by default, the numbers in order if most tokens are."""
+    if not isinstance(source, str):
+        return _own_table(source, tokens)
+    vectors, words = _weight(TransformerFamily.of(family.model, family.task), source)
+    ids = (
+        _numbers_or_all(words) if tokens is None else words.ids(_listed(tokens)).flatten().tolist()
+    )
+    axis = {"W_U": "output", "W_pos": "position"}.get(source, "token")
+    name = source if source in WEIGHTS else f"the OV circuit {source}"
+    return Table(name, widened(vectors[ids]).cpu(), {axis: [words[token] for token in ids]})
+
+
+def _listed(tokens: Tokens) -> Tokens:
+    return list(tokens) if isinstance(tokens, range) else tokens
+
+
+def _weight(family: TransformerFamily, name: str) -> tuple[Tensor, Vocabulary]:
+    if name not in WEIGHTS:
+        return full_ov_circuits(family.model, task=family.task)[name], family.vocabulary()
+    if name == "W_U":  # With the final norm folded in, as the logits are read.
+        return checked_fold(family, name, [Piece.UNEMBEDDING]).unembed.W.T, family.outputs()
+    folded = checked_fold(family, name, [Piece.EMBEDDING])
+    if name == "W_E":
+        return folded.W_E, family.vocabulary()
+    if folded.W_pos is None:
+        raise UnsupportedError(f"The model has {folded.positions} positions, and so no W_pos.")
+    return folded.W_pos, Vocabulary(len(folded.W_pos))
+
+
+def _numbers_or_all(words: Vocabulary) -> list[int]:
+    """A sign such as `=` is no part of a sequence of numbers."""
+    numbers = {x: int(word) for x, word in enumerate(words.words or ()) if word.isdecimal()}
+    if 2 * len(numbers) > len(words):
+        return sorted(numbers, key=numbers.__getitem__)
+    return list(range(len(words)))
+
+
+def _own_table(source: Tensor | Labelled, tokens: Tokens | None) -> Table:
+    if tokens is not None:
+        raise InputError("tokens= is for the model's own weights. Index a tensor of yours instead.")
+    if isinstance(source, Labelled):
+        *axes, _ = source.axes.items()
+        return Table(source.title, widened(source.values.detach()).cpu(), dict(axes))
+    if not isinstance(source, Tensor) or not source.numel() or not source.isfinite().all():
+        raise InputError(
+            f"Expected one of {', '.join(WEIGHTS)}, a path, a site, or a tensor of finite numbers; "
+            f"got {source!r:.60}."
+        )
+    vectors = source.detach().cpu().double()
+    vectors = vectors[:, None] if vectors.ndim == 1 else vectors
+    names = ["row"] if vectors.ndim == 2 else [f"axis {x}" for x in range(vectors.ndim - 1)]
+    return Table("a tensor", vectors, dict(zip(names, map(range, vectors.shape), strict=False)))
