@@ -4,8 +4,11 @@ Importing a module of figures registers them with `plot`.
 """
 
 from interp.viz.figures import (  # noqa: F401
+    attribution,
     circuit_diagram,
     failures,
+    features,
+    flow_diagram,
     generic,
     predictions,
     search,

@@ -140,3 +140,37 @@ def test_the_explorer_runs_a_transformer_that_records_no_task():
 def test_a_marked_pair_must_be_in_the_graph():
     with pytest.raises(InputError, match="Unknown vertex 9"):
         interp.plot_graph("E 1 2 Q 1 2 P 1", marked=[(1, 9)])
+
+
+def test_figures_of_components_tokens_and_the_lens_have_titled_axes(model):
+    choices = [{}, {"target": "a"}, {"position": -1}, {"target": "a", "position": -1}]
+    tools = (interp.dla_by_component, interp.dla_by_token, interp.logit_by_layer)
+    for tool, options in itertools.product(tools, choices):
+        result = tool(model, ["?ab", "?abac"], **options)
+        figure = result.plot()
+        assert any(x.title.text for x in figure.select_xaxes()) and figure.layout.yaxis.title.text
+        assert figure.data[0].type != "heatmap" or figure.data[0].colorbar.title.text
+        assert result.summary() in repr(result)
+
+
+def test_a_flow_diagram_draws_each_edge_and_node(model):
+    graph = interp.flow_graph(model, "?abac", edges=9)
+    *edges, _, _, nodes = graph.plot().data
+    assert len(edges) == 9 and list(nodes.customdata) == [str(place) for place in graph.shares]
+    widths = [edge.line.width for edge in edges]
+    assert widths == sorted(widths)
+
+
+def test_figures_of_representations():
+    model = interp.load_model("modular-addition")
+    waves = interp.spectrum(model)
+    assert set(waves.plot().data[1].x) == set(waves.key_frequencies)
+    points = interp.project(model, "post", colour=lambda toks: toks[:, 0] > 50, size=50)
+    assert [trace.name for trace in points.plot(x=2).data] == ["False", "True"]
+    assert sorted(x for trace in points.plot(x=2).data for x in trace.x) == sorted(
+        points.values[:, 2]
+    )
+    for by in ("layer", "head", "position"):
+        assert interp.probe(model, lambda toks: toks[:, 0] > 50, by=by, size=40).plot().data
+    view = interp.view_neuron(model, "mlp0.1", "a", size=50)
+    assert_close(view.plot().data[1].y, view.writes.values)

@@ -46,7 +46,13 @@ class Panel(NamedTuple):
 
 
 def heatmaps(
-    title: str, panels: Sequence[Panel], y: str, x: str, across: int = 3, shared: bool = True
+    title: str,
+    panels: Sequence[Panel],
+    y: str,
+    x: str,
+    across: int = 3,
+    shared: bool = True,
+    unit: str = "",
 ) -> go.Figure:
     """A grid of heatmaps.
 
@@ -57,6 +63,7 @@ def heatmaps(
         x: What its columns are.
         across: The most panels side by side.
         shared: Whether they have one colour scale. If not, each title gives its panel's range.
+        unit: The title of the colour bar.
     """
     if len(panels) > MOST_PANELS or sum(panel.values.numel() for panel in panels) > MOST_CELLS:
         raise TooLargeError(
@@ -81,6 +88,8 @@ def heatmaps(
     )
     for index, trace in enumerate(traces):
         figure.add_trace(trace, **_subplot(index, across))
+    if unit:
+        figure.update_traces(colorbar_title={"text": text(unit), "side": "right"})
     _label_axes(figure, panels, y, x, across)
     figure.update_annotations(font_size=12)
     return styled(figure, title, height + TITLE_HEIGHT)

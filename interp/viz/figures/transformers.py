@@ -1,4 +1,4 @@
-"""Figures of a Transformer's circuits, attribution, edges and head roles."""
+"""Figures of a Transformer's circuits, attention, edges and head roles."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -7,7 +7,6 @@ import plotly.graph_objects as go
 import torch
 
 from interp.circuits.attention import Patterns
-from interp.circuits.attribution import Attribution
 from interp.circuits.ov import OVCircuits
 from interp.circuits.paths import DIRECT, label_of, parse_path
 from interp.circuits.qk import QKCircuits
@@ -22,7 +21,6 @@ from interp.viz.figures.charts import MOST_CELLS, Panel, bars, heatmaps
 from interp.viz.figures.registry import plot
 from interp.viz.figures.style import BLUE, styled
 
-MOST_OUTPUTS = 12
 MOST_HEADS = 12
 MOST_PATHS = 16
 MOST_READERS = 72
@@ -94,39 +92,6 @@ def _scales(result: Scales) -> go.Figure:
     figure = go.Figure(box)
     figure.update_xaxes(title="norm").update_yaxes(title="scale", rangemode="tozero")
     return styled(figure, f"{result.summary()}: range, quartiles and mean", 340)
-
-
-@plot.register
-def _attribution(
-    result: Attribution, batch: int = 0, outputs: Sequence[str] | None = None
-) -> go.Figure:
-    has_outputs = "output" in result.axes
-    has_positions = "position" in result.axes
-    paths = result.paths
-    if not has_outputs and not has_positions:
-        return bars(result.title, paths, "path", {"mean logits": [*result.measures().values()]})
-
-    values = result.at(batch=batch)
-    if has_outputs:
-        ids = _outputs_to_show(result, batch, outputs)
-        names = [result.axes["output"][output] for output in ids]
-        values = values[..., ids]
-    if not has_positions:
-        return heatmaps(result.title, [Panel("", values, paths, names)], "path", "output")
-
-    (words,) = result.vocabulary.words_of(result.inputs[torch.tensor([batch])])
-    values = values[:, : len(words)]
-    if not has_outputs:
-        return heatmaps(result.title, [Panel("", values, paths, words)], "path", "input")
-    panels = [Panel(f"output {name}", values[..., i], paths, words) for i, name in enumerate(names)]
-    return heatmaps(result.title, panels, "path", "input")
-
-
-def _outputs_to_show(result: Attribution, batch: int, outputs: Sequence[str] | None) -> list[int]:
-    if outputs is not None:
-        return [find_label("output", word, result.axes["output"][:]) for word in outputs]
-    highest = torch.atleast_2d(result.total[batch]).amax(0)
-    return sorted(highest.topk(min(MOST_OUTPUTS, len(highest))).indices.tolist())
 
 
 @plot.register

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from interp.by_kind import logit_by_layer
 from interp.graphs.combs import comb_experiment
-from interp.graphs.depth import depth_readout, logit_by_layer
+from interp.graphs.depth import depth_readout
 from interp.graphs.laws import accuracy_by_depth
 from interp.graphs.walks import walk_attribution
 from interp.graphs.witnesses import witness_tree

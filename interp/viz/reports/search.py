@@ -6,7 +6,7 @@ from functools import singledispatch
 import plotly.graph_objects as go
 
 from interp.adversarial.failures import Failure
-from interp.graphs.probes import probe
+from interp.graphs.probes import probe_fact
 from interp.graphs.questions import search_task_of
 from interp.graphs.routes import drive
 from interp.models.family import Family, family_of
@@ -67,7 +67,7 @@ def route(subject: Subject) -> Iterator[Exhibit]:
 
 def probes(subject: Subject) -> Iterator[Exhibit]:
     yield Exhibit(
-        probe(subject.model, "reaches-goal", subject.task, size=PROBED_QUESTIONS).plot(),
+        probe_fact(subject.family, "reaches-goal", PROBED_QUESTIONS, seed=0).plot(),
         "An AUC of 1 means that a linear map reads from the state whether a vertex reaches "
         "the goal. The control was fitted to shuffled labels.",
     )
