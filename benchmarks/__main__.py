@@ -13,6 +13,7 @@ TIMINGS = {
     "gpt2": cases.gpt2,
     "architectures": cases.architectures,
     "transformers": cases.transformers,
+    "representations": cases.representations,
     "graphs": cases.graphs,
     "commands": interfaces.commands,
     "notebooks": interfaces.notebooks,

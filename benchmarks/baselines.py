@@ -32,6 +32,15 @@ def textbook_attribution(model, toks):
     return torch.stack([x @ model.W_U for x in streams]) / cache["ln_final.hook_scale"]
 
 
+def full_decomposition(model, toks, target, versus, by_neuron):
+    """TransformerLens's route to heads and neurons, at the last position and with no logits."""
+    wanted = "embed", "hook_z", "hook_post" if by_neuron else "hook_mlp_out", "final.hook_scale"
+    stack = cached(model, toks, *wanted).get_full_resid_decomposition(
+        expand_neurons=by_neuron, apply_ln=True, pos_slice=-1
+    )
+    return stack @ (model.W_U[:, target] - model.W_U[:, versus])
+
+
 def label_in_a_loop(toks, none):
     labels = []
     for row in toks.tolist():

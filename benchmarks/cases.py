@@ -21,6 +21,7 @@ TASK, MODEL, PROPAGATOR = (
 GAP = {"target": 1, "versus": 2}
 SWEEP = {"by": ("layer", "head", "position"), "denoise": True}
 ONCE, LOOP, PLAIN_LOOP = "one forward pass", "a tuned hook loop", "a plain hook loop"
+DECOMPOSITION = "get_full_resid_decomposition"
 
 
 def search_question(vertices):
@@ -111,6 +112,7 @@ def gpt2():
         "top 50 paths",
         do(interp.dla_by_path, model, clean, position=-1, top_k=50, **names),
     )
+    yield from _splits(model, names)
     yield Case("full_ov_circuits", "factored", do(interp.full_ov_circuits, model))
     baseline = do(usual.head_by_position, model, clean, corrupt, stride=29)
     yield Case(
@@ -126,6 +128,47 @@ def gpt2():
         "32,491 edges",
         do(interp.patch_edges, model, clean, corrupt, estimate=True, **names),
     )
+
+
+def _splits(model, names):
+    places = ("store", "park", "beach", "school", "office", "market", "station", "garden")
+    prompts = [
+        IOI.replace("store", x).replace("drink", y) for x in places for y in ("book", "ring")
+    ]
+    toks, asked = model.to_tokens(prompts), {"position": -1, **names}
+    floor, ids = (ONCE, do(model, toks)), [*map(model.to_single_token, names.values())]
+    for by in ("head", "neuron"):
+        ours = do(interp.dla_by_component, model, toks, by=by, **asked)
+        theirs = do(usual.full_decomposition, model, toks, *ids, by == "neuron")
+        yield Case(f"dla_by_component, {by}", "16 prompts", ours, *floor)
+        yield Case(f"dla_by_component, {by}", "16 prompts", ours, DECOMPOSITION, theirs)
+        yield Case(f"{DECOMPOSITION}, {by}", "16 prompts", theirs)
+    yield Case("dla_by_token", "16 prompts", do(interp.dla_by_token, model, toks, **asked), *floor)
+    yield Case("flow_graph", "25 edges", do(interp.flow_graph, model, IOI, **names))
+
+
+def representations():
+    adder, grokked = map(interp.load_model, ("addition", "modular-addition"))
+    for n in (100, 10_000):
+        toks, size = interp.get_task("addition").sample(n).toks, f"{n:,} sums"
+        floor, asked = (ONCE, do(usual.forward, adder, toks)), {"position": 11, **GAP}
+        for tool in (interp.dla_by_component, interp.dla_by_token, interp.logit_by_layer):
+            yield Case(tool.__name__, size, do(tool, adder, toks, **asked), *floor)
+        yield Case("probe", size, do(interp.probe, adder, "carry", toks=toks, position=11), *floor)
+        site = "blocks.0.hook_resid_post"
+        yield Case("project", size, do(interp.project, adder, site, toks=toks, position=11), *floor)
+    for n in (100, 10_000):
+        toks, size = interp.get_task("modular-addition").sample(n).toks, f"{n:,} pairs"
+        floor = ONCE, do(usual.forward, grokked, toks)
+        through = do(interp.dla_by_path, grokked, toks, position=-1, through_mlps=True, **GAP)
+        yield Case("dla_by_path, through MLPs", size, through, *floor)
+        yield Case(
+            "view_neuron", size, do(interp.view_neuron, grokked, "mlp0.1", toks=toks), *floor
+        )
+    floor = ONCE, do(usual.forward, grokked, interp.get_task("modular-addition").every_input())
+    yield Case("spectrum", "W_E", do(interp.spectrum, grokked))
+    yield Case("spectrum", "512 neurons, every pair", do(interp.spectrum, grokked, "post"), *floor)
+    yield Case("frequency_losses", "every pair", do(interp.frequency_losses, grokked, [5]), *floor)
 
 
 def architectures():

@@ -53,3 +53,13 @@ def test_brute_force_on_a_part_of_the_additions():
     wrong = baselines.wrong_sums(model, part.dataset(sums).toks)
     proof = interp.verify(model, part, progress=False)
     assert (proof.inputs, proof.failures) == (5000, wrong.sum()) and proof.failures > 0
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("by", ["head", "neuron"])
+def test_full_decomposition(by):
+    model, toks = configured({"normalization_type": "LNPre"}), random_toks()
+    theirs = baselines.full_decomposition(model, toks, 1, 2, by == "neuron")
+    ours = interp.dla_by_component(model, toks, by=by, position=-1, **GAP)
+    assert_close(theirs[7], ours["1.3"], 1e-4)
+    assert_close(theirs[8], ours["mlp0.0" if by == "neuron" else "mlp0"], 1e-4)
