@@ -17,6 +17,7 @@ from interp.models.transformer.family import TransformerFamily
 from interp.models.vocabulary import Tokens
 from interp.results import Curves, Labelled
 from interp.tasks.inputs import Inputs
+from interp.tasks.search.task import SearchTask
 
 PROBED_INPUTS = 1000
 PROBED_QUESTIONS = 200
@@ -24,7 +25,7 @@ PROBED_QUESTIONS = 200
 
 def probe(
     model: Model,
-    variable: VariableChoice = "reaches-goal",
+    variable: VariableChoice | None = None,
     task: TaskChoice = None,
     *,
     toks: Inputs | None = None,
@@ -48,7 +49,7 @@ def probe(
         variable: One of `task.variables`, or a function of token ids `[batch, pos]` that gives a
             value for each token or input. Floats are quantities, and others are categories. For
             graph search also a fact about vertices: "reaches-goal", "reachable", "goal-distance"
-            or "distance".
+            or "distance". The first is the default there.
         task: Gives the inputs and the variables. Default: the model's own.
         toks: Your own inputs, of which half are held out.
         position: Where the variable is taken and read. Default: wherever the task asks, together.
@@ -63,8 +64,13 @@ def probe(
         "embedding alone". A fact about vertices gives curves of the first two, and no direction.
     """
     family = family_of(model, task)
-    is_the_tasks = family.task is not None and variable in family.task.variables
-    if variable not in FACTS or is_the_tasks:
+    own = [*family.task.variables] if family.task else []
+    if variable is None:
+        if not isinstance(family.task, SearchTask):
+            raise InputError(f"Name a variable to probe for, or give a function. Known: {own}.")
+        variable = FACTS[0]
+    is_about_vertices = isinstance(variable, str) and variable in FACTS and variable not in own
+    if not is_about_vertices:
         size = PROBED_INPUTS if size is None else size
         return probe_variable(family, variable, toks, position, by, size, seed)
     if toks is not None or position is not None or by != "layer":

@@ -136,11 +136,13 @@ class Labelled(Result):
 
     def summary(self) -> str:
         shape = ", ".join(f"{axis}: {len(labels)}" for axis, labels in self.axes.items())
-        return f"{self.title} [{shape}]"
+        return f"{self.title} [{shape}]" if shape else self.title
 
     def to_frame(self) -> pd.DataFrame:
-        index = pd.MultiIndex.from_product(map(list, self.axes.values()), names=list(self.axes))
         values = self.values.detach().flatten().cpu().double().numpy()
+        if not self.axes:
+            return pd.DataFrame({"value": values})
+        index = pd.MultiIndex.from_product(map(list, self.axes.values()), names=list(self.axes))
         return pd.DataFrame({"value": values}, index=index).reset_index()
 
     def labels_of(self, entries: Int[Tensor, " entry"]) -> dict[str, list[Hashable]]:

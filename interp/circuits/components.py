@@ -16,9 +16,9 @@ from interp.circuits.terms import (
     checked_runner,
     gather,
     labelled,
-    read_by,
     require_room,
     term_shape,
+    unembedding_for,
 )
 from interp.errors import unknown
 from interp.limits import LOGIT_ELEMENTS
@@ -40,8 +40,9 @@ WHAT = "Attribution by component"
 
 
 class Writer(NamedTuple):
-    """Some components, which add `activation @ W + b` to the stream in equal parts of it.
+    """Some components, which add `activation @ W + b` to the stream.
 
+    Each has an equally wide slice of the activation.
     An activation that is in the stream's own basis has no `W`.
     """
 
@@ -136,7 +137,7 @@ def _split(run: Runner, writers: list[Writer], part: Part) -> Gathered:
     positions = part.readout.positions
     sites = [site for writer in writers for site in writer.sites]
     logits, activations = run(part.toks, [*sites, FINAL_SCALE] if folded.unembed.norm else sites)
-    direction, final_bias = read_by(folded, part.readout, part.toks.shape)
+    direction, final_bias = unembedding_for(folded, part.readout, part.toks.shape)
 
     shares = []
     from_biases = torch.zeros_like(final_bias)

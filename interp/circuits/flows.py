@@ -145,6 +145,8 @@ def flow_graph(
     require_count("edges", edges)
     if edges > MOST_EDGES:
         raise TooLargeError(f"edges={edges:,} is past the limit of {MOST_EDGES:,}.")
+    if position is None:
+        raise InputError("A flow graph is for one answer, so give its position.")
     family = TransformerFamily.of(model, task)
     batch = family.read(toks)
     if len(batch) > 1:
@@ -204,7 +206,7 @@ def _open(frozen: FrozenRun, slopes: Slopes, place: Place) -> tuple[float, Tenso
     own = slice(node.index * step.unit_width, (node.index + 1) * step.unit_width)
     alone = torch.zeros_like(step.inner)
     alone[0, position, own] = step.W_out[own] @ after[0, position]
-    before, _ = step.through_input(alone)
+    before, _ = step.back_to_stream(alone)
     return float((alone * step.inner).sum()), before
 
 
@@ -219,7 +221,7 @@ def _heaviest_writers(
                 yield Place(node, position), share
     for depth, step in frozen.steps.items():
         if depth < reach:
-            for position, unit, share in _heaviest(step.shares(step.through_output(slope)), count):
+            for position, unit, share in _heaviest(step.shares(step.back_to_inner(slope)), count):
                 yield Place(step.unit(unit), position), share
 
 

@@ -192,18 +192,18 @@ class FrozenRun:
         slope = last
         after = {}
         from_biases = last.new_zeros(len(last))
-        by_reach: dict[int, list[Tensor]] = {}
+        by_reach: dict[int, list[Tensor]] = {}  # A parallel MLP's slope has to skip the heads.
         for depth in reversed(range(self.final_depth)):
             after[depth] = slope
             if step := self.steps.get(depth):
-                before, from_b_in = step.through_input(step.through_output(slope))
+                before, from_b_in = step.back_to_stream(step.back_to_inner(slope))
                 from_biases += from_b_in + slope.sum(1) @ step.b_out
                 by_reach.setdefault(step.reach, []).append(before)
             slope = sum(by_reach.pop(depth, []), slope)
         return Slopes(after | {BEFORE_THE_LAYERS: slope}, from_biases)
 
 
-class Flow:
+class Carried:
     """What becomes of some sources, or of the biases alone. It is followed only as far as asked."""
 
     def __init__(
@@ -236,6 +236,6 @@ class Flow:
         return self._inners[step.depth]
 
 
-def flow_of_biases(run: FrozenRun) -> Flow:
+def carried_biases(run: FrozenRun) -> Carried:
     nothing = torch.zeros_like(run.sources[()][:1, :1])
-    return Flow(run.steps, {(): nothing}, with_biases=True)
+    return Carried(run.steps, {(): nothing}, with_biases=True)

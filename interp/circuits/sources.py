@@ -8,11 +8,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.circuits.frozen import (
-    Flow,
+    Carried,
     FrozenRun,
     Slopes,
+    carried_biases,
     depth_of,
-    flow_of_biases,
     through_every_mlp,
 )
 from interp.circuits.steps import Terms
@@ -23,8 +23,8 @@ from interp.circuits.terms import (
     checked_runner,
     gather,
     labelled,
-    read_by,
     require_room,
+    unembedding_for,
 )
 from interp.limits import LOGIT_ELEMENTS
 from interp.models.exactness import require_sum
@@ -117,7 +117,7 @@ def checked_total(frozen: FrozenRun, readout: Readout, terms: Terms, what: str) 
 
 def follow_backwards(frozen: FrozenRun, readout: Readout) -> tuple[Terms, Slopes]:
     """For one logit at one position: each source position's term and the bias, and the slopes."""
-    direction, final_bias = read_by(frozen.folded, readout, frozen.shape)
+    direction, final_bias = unembedding_for(frozen.folded, readout, frozen.shape)
     last = torch.zeros_like(frozen.sources[()])
     last[:, readout.positions] = direction[:, :, 0] / frozen.scales[-1][:, readout.positions]
     slopes = frozen.slopes(last)
@@ -131,24 +131,26 @@ def follow_backwards(frozen: FrozenRun, readout: Readout) -> tuple[Terms, Slopes
 
 
 def _follow_forwards(frozen: FrozenRun, readout: Readout) -> Terms:
-    direction, final_bias = read_by(frozen.folded, readout, frozen.shape)
+    direction, final_bias = unembedding_for(frozen.folded, readout, frozen.shape)
     scale = frozen.scales[-1][:, readout.positions]
 
-    def logits_of(flow: Flow, n_copies: int) -> Terms:
-        last = flow.stream_before(frozen.final_depth).expand(n_copies, *frozen.shape, -1)
+    def logits_of(carried: Carried, n_copies: int) -> Terms:
+        last = carried.stream_before(frozen.final_depth).expand(n_copies, *frozen.shape, -1)
         last = last[:, :, readout.positions] / scale
         return einsum(last, direction, "term b pos m, b pos column m -> term b pos column")
 
     terms = []
     for alone in _one_position_each(frozen):
         sources = {start: alone * stream for start, stream in frozen.sources.items()}
-        terms.append(logits_of(Flow(frozen.steps, sources, with_biases=False), len(alone)))
-    return torch.cat([*terms, logits_of(flow_of_biases(frozen), 1) + final_bias])
+        terms.append(logits_of(Carried(frozen.steps, sources, with_biases=False), len(alone)))
+    return torch.cat([*terms, logits_of(carried_biases(frozen), 1) + final_bias])
 
 
 def _one_position_each(frozen: FrozenRun) -> tuple[Float[Tensor, "_source 1 pos 1"], ...]:
     """Masks that each keep one position, a few at a time."""
     embeddings = frozen.sources[()]
     masks = rearrange(torch.eye(frozen.shape[1]).to(embeddings), "source pos -> source 1 pos 1")
-    one_flow = sum((x.inner.numel() + embeddings.numel() for x in frozen.steps.values()), 1)
-    return masks.split(max(1, LOGIT_ELEMENTS // one_flow))
+    one_source = embeddings.numel() + sum(
+        x.inner.numel() + embeddings.numel() for x in frozen.steps.values()
+    )
+    return masks.split(max(1, LOGIT_ELEMENTS // one_source))

@@ -6,6 +6,12 @@ Both read the stream x, make an *inner* vector at each position, and write `inne
     MLP      inner = ratio ⊙ ((x / scale) W_in + b_in)       holding the ratio and the scale
 
 A neuron's ratio is its output over its input. In a gated MLP, it is the gate after its activation.
+
+A step writes at its *depth*, and reads all that is written at depths under its *reach*:
+
+    embeddings    depth -1
+    heads of L    depth 2L        reach 2L
+    MLP of L      depth 2L + 1    reach 2L + 1, or 2L if it is parallel to the heads
 """
 
 from abc import ABC, abstractmethod
@@ -32,7 +38,8 @@ Direction = Float[Tensor, "d_model _column"]
 Terms = Float[Tensor, "_term batch pos _column"]
 
 NEARLY_ZERO = -1e-15
-"""In place of a neuron's input of exactly 0, so that its ratio is the activation's derivative."""
+"""In place of a neuron's input of exactly 0, so that its ratio is the activation's derivative.
+It is negative so that ReLU's comes out as 0, as in PyTorch."""
 
 
 class Step(ABC):
@@ -70,12 +77,12 @@ class Step(ABC):
     def write(self, inner: Inner, with_biases: bool = True) -> Stream:
         return affine(inner, self.W_out, self.b_out if with_biases else None)
 
-    def through_output(self, slope: Stream) -> Inner:
+    def back_to_inner(self, slope: Stream) -> Inner:
         """From a number's slope along the stream after the step, to that along the inner vector."""
         return affine(slope, self.W_out.T, None)
 
     @abstractmethod
-    def through_input(self, slope: Inner) -> tuple[Stream, Float[Tensor, " batch"]]:
+    def back_to_stream(self, slope: Inner) -> tuple[Stream, Float[Tensor, " batch"]]:
         """From that to its slope along the stream before the step, and what `b_in` adds to it."""
 
     def shares(self, slope: Inner) -> Float[Tensor, "batch pos unit"]:
@@ -120,7 +127,7 @@ class Heads(Step):
         z = mix_values(each_head(self.patterns), values)
         return rearrange(z, "... head d -> ... (head d)")
 
-    def through_input(self, slope: Inner) -> tuple[Stream, Float[Tensor, " batch"]]:
+    def back_to_stream(self, slope: Inner) -> tuple[Stream, Float[Tensor, " batch"]]:
         at_z = rearrange(slope, "b query (head d) -> b query head d", d=self.unit_width)
         at_v = einsum(self.patterns, at_z, "b head query key, b query head d -> b key head d")
         before = einsum(at_v, self.layer.v.W, "b key head d, head m d -> b key m") / self.scale
@@ -182,7 +189,7 @@ class Neurons(Step):
         inputs = affine(stream, self.reader.W, None) / self.scale
         return self.ratio * (inputs + self.b_in if with_biases else inputs)
 
-    def through_input(self, slope: Inner) -> tuple[Stream, Float[Tensor, " batch"]]:
+    def back_to_stream(self, slope: Inner) -> tuple[Stream, Float[Tensor, " batch"]]:
         at_inputs = slope * self.ratio
         before = affine(at_inputs, self.reader.W.T, None) / self.scale
         return before, at_inputs.sum(1) @ self.b_in

@@ -124,7 +124,7 @@ def require_room(folded: Folded, request: Request, n_terms: int) -> None:
     require_memory(what, numbers * folded.W_E.itemsize, remedy, folded.W_E.device)
 
 
-def read_by(folded: Folded, readout: Readout, shape: torch.Size) -> tuple[Tensor, Tensor]:
+def unembedding_for(folded: Folded, readout: Readout, shape: torch.Size) -> tuple[Tensor, Tensor]:
     """The unembedding for just the logits in question, with any rival's already subtracted.
 
     Returns:
@@ -135,6 +135,7 @@ def read_by(folded: Folded, readout: Readout, shape: torch.Size) -> tuple[Tensor
     if not readout.picks:
         return unembed.W.T[None, None], unembed.b[None, None]
     n_positions = len(range(shape[1])[readout.positions])
+    # The target's column is picked from each row of weights, just as it would be from logits.
     with_bias = torch.cat([unembed.W, unembed.b[None]])
     picked = readout.pick(with_bias[:, None, None].expand(-1, shape[0], n_positions, -1))
     return picked[:-1].movedim(0, -1), picked[-1]

@@ -17,7 +17,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.circuits.frozen import Flow, FrozenRun, depth_of, flow_of_biases
+from interp.circuits.frozen import Carried, FrozenRun, carried_biases, depth_of
 from interp.circuits.paths import Path
 from interp.circuits.steps import Direction, Step, Terms
 from interp.models.transformer.folded import Reader
@@ -36,8 +36,8 @@ class Trace(FrozenRun):
     """A frozen run whose stream can be split by path."""
 
     @cached_property
-    def _biases(self) -> Flow:
-        return flow_of_biases(self)
+    def _biases(self) -> Carried:
+        return carried_biases(self)
 
     @cached_property
     def _unbiased(self) -> dict[int, Tensor]:
@@ -111,7 +111,7 @@ class Trace(FrozenRun):
         found: list[tuple[Path | None, Tensor]] = [(x + ending, sources[x]) for x in sources]
         for step in self._steps_under(reach):
             # Only one path ends in a node that reads just the embeddings: there is nothing to open.
-            opened = [x for x in step.nodes if step.reach and (x, *ending) in endings]
+            opened = [x for x in step.nodes if step.reach > 0 and (x, *ending) in endings]
             for node in opened:
                 pulled = step.pull_back(node, direction)
                 inside = self._arriving(step.reach, pulled, (node, *ending), wanted, endings)

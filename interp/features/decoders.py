@@ -6,16 +6,18 @@ answer is the category whose mean is nearest, once the scatter within the catego
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Shaped
-from sklearn.linear_model import ridge_regression
+from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score, recall_score
 from torch import Tensor
 
 from interp.patching.subspaces import Subspace
 
-LEAST_PENALTY = 1e-4
-"""As a share of a channel's mean variance."""
+PENALTIES = np.logspace(-8, 2, 11)
+"""Those that ridge regression chooses from, as shares of a channel's mean sum of squares."""
+LEAST_SHRINKAGE = 1e-4
 
 States = Float[Tensor, "sample channel"]
 Labels = Shaped[Tensor, " sample"]
@@ -46,18 +48,16 @@ def decode(states: States, labels: Labels, is_held_out: Bool[Tensor, " sample"])
     return method(centred[~is_held_out], given, centred[is_held_out], truth)
 
 
-def _penalty(states: States) -> float:
-    """The fewer samples there are for each channel, the less their scatter can be trusted."""
-    n_samples, n_channels = states.shape
-    variance = float(states.square().mean()) or 1.0
-    return variance * max(LEAST_PENALTY, (n_channels / n_samples) ** 2)
+def chance_level(labels: Tensor) -> float:
+    return 0.0 if labels.is_floating_point() else 1 / len(labels.unique())
 
 
 def _regress(states: States, given: Tensor, others: Tensor, truth: Tensor) -> Decoded:
+    """The penalty is the one that does best on samples left out one at a time."""
     mean = given.double().mean()
     targets = given.double() - mean
-    fitted = ridge_regression(states.numpy(), targets.numpy(), len(states) * _penalty(states))
-    weights = torch.from_numpy(fitted)
+    size = float(states.square().sum(0).mean()) or 1.0
+    weights = torch.from_numpy(RidgeCV(size * PENALTIES).fit(states.numpy(), targets.numpy()).coef_)
     score = r2_score(truth.double(), others @ weights + mean)
     change_per_unit = targets @ states / targets.square().sum()
     return Decoded(float(score), Subspace(weights[None], change_per_unit[None]))
@@ -69,7 +69,7 @@ def _discriminate(states: States, given: Tensor, others: Tensor, truth: Tensor) 
     means = sums / counts[:, None]
     deviations = states - means[members]
     scatter = deviations.T @ deviations / len(states)
-    scatter.diagonal().add_(_penalty(states))
+    scatter.diagonal().add_(_shrinkage(states))
     weights = torch.linalg.solve(scatter, means.T).T
 
     nearness = others @ weights.T - (weights * means).sum(1) / 2
@@ -77,3 +77,14 @@ def _discriminate(states: States, given: Tensor, others: Tensor, truth: Tensor) 
     score = recall_score(truth.long(), guesses, labels=truth.long().unique(), average="macro")
     # Each category is told from the first, so two of them make one direction.
     return Decoded(float(score), Subspace(weights[1:] - weights[0], means[1:] - means[0]))
+
+
+def _shrinkage(states: States) -> Float[Tensor, " channel"]:
+    """The fewer samples there are for each channel, the less their scatter can be trusted.
+
+    Each channel gets a share of its own variance, so that a large one does not drown the others.
+    """
+    n_samples, n_channels = states.shape
+    variances = states.square().mean(0)
+    least = LEAST_SHRINKAGE * float(variances.median()) or 1e-12 * float(variances.max()) or 1.0
+    return variances.clamp(min=least) * max(LEAST_SHRINKAGE, (n_channels / n_samples) ** 2)

@@ -9,9 +9,9 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-SHUFFLES = 200
+TRIALS = 200
 LEAST_KEY_SHARE = 0.01
-"""Of the power that is not constant."""
+"""Of all the variation."""
 
 
 def frequency_of_each(n: int) -> Int[Tensor, " n"]:
@@ -32,37 +32,52 @@ def power_by_channel(vectors: Float[Tensor, "*token channel"]) -> Float[Tensor, 
     return power
 
 
-def key_frequencies(vectors: Float[Tensor, "token channel"]) -> list[int]:
-    """Those that stand out from what the same vectors give in a random order, strongest first.
+def key_frequencies(
+    vectors: Float[Tensor, "token channel"], variation: float | None = None
+) -> list[int]:
+    """Those that stand out from noise, strongest first.
 
-    A frequency stands out if it has more power than the strongest does in each of 200 shuffles.
-    Those are then taken away and the rest is tried again, so that they hide no weaker one.
+    Those found are taken away and the rest is tried again, so that they hide no weaker one.
+
+    Args:
+        vectors: One for each token, in order.
+        variation: If the vectors are means, the sum of squares that they had before averaging.
     """
-    n = len(vectors)
-    rest = _with_few_channels(vectors.double() - vectors.double().mean(0))
-    least = LEAST_KEY_SHARE * float(rest.square().sum())
-    generator = torch.Generator().manual_seed(0)
+    transform = torch.fft.fft(vectors.double(), dim=0, norm="ortho")[1:]
+    frequencies = frequency_of_each(len(vectors))[1:]
+    power = frequencies.bincount(transform.abs().square().sum(1))
+    least = LEAST_KEY_SHARE * (variation or float(power.sum()))
     keys: list[int] = []
     while True:
-        orders = (torch.randperm(n, generator=generator) for _ in range(SHUFFLES))
-        by_chance = max(float(power_by_channel(rest[order]).sum(1).max()) for order in orders)
-        power = power_by_channel(rest).sum(1)
-        # A shuffle also spreads the power over the frequencies that have been taken away.
-        crowding = (n // 2) / max(1, n // 2 - len(keys))
-        threshold = max(least, crowding * by_chance * (1 + 1e-9))
-        found = [k for k in power.argsort(descending=True).tolist() if power[k] > threshold]
+        is_left = ~torch.isin(frequencies, torch.tensor(keys, dtype=torch.long))
+        if not is_left.any():
+            return keys
+        strengths = torch.linalg.svdvals(transform[is_left]).square()
+        by_chance = _largest_share_in_noise(frequencies[is_left], strengths) * float(
+            strengths.sum()
+        )
+        threshold = max(least, by_chance * (1 + 1e-9))
+        ranked = power.argsort(descending=True).tolist()
+        found = [k for k in ranked if k not in keys and power[k] > threshold]
         if not found:
             return keys
         keys += found
-        is_key = torch.isin(frequency_of_each(n), torch.tensor(keys))
-        rest = torch.fft.ifft(torch.fft.fft(rest, dim=0) * ~is_key[:, None], dim=0).real
 
 
-def _with_few_channels(vectors: Float[Tensor, "token channel"]) -> Float[Tensor, "token _fewer"]:
-    """The same vectors in a basis of their own span, which keeps every frequency's power."""
-    if vectors.shape[1] <= len(vectors):
-        return vectors
-    return torch.linalg.qr(vectors.T, mode="r").R.T
+def _largest_share_in_noise(
+    frequencies: Int[Tensor, " entry"], strengths: Float[Tensor, " direction"]
+) -> float:
+    """The most that any frequency gets, in many draws of noise as strong in each direction.
+
+    The transform of normal noise is normal noise, so it is drawn directly.
+    """
+    generator = torch.Generator().manual_seed(0)
+    largest = 0.0
+    for _ in range(TRIALS):
+        noise = torch.randn(len(frequencies), len(strengths), generator=generator)
+        power = frequencies.bincount(noise.square().double() @ strengths)
+        largest = max(largest, float(power.max() / power.sum()))
+    return largest
 
 
 def plane_of(vectors: Float[Tensor, "token channel"], k: int) -> Float[Tensor, "2 channel"]:

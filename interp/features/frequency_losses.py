@@ -1,6 +1,6 @@
 """The restricted and the excluded loss, by which Nanda et al. (2023) followed grokking."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import torch
 from jaxtyping import Float
@@ -21,7 +21,7 @@ BYTES_PER_LOGIT = 64
 
 
 def frequency_losses(
-    model: Model, frequencies: Sequence[int], *, task: TaskChoice = None
+    model: Model, frequencies: Collection[int], *, task: TaskChoice = None
 ) -> Labelled:
     """Test whether a model's answers rest on a few frequencies, by keeping or removing just those.
 
@@ -77,8 +77,10 @@ def _require_two_numbers(task: Task) -> PromptTask:
     )
 
 
-def _checked(frequencies: Sequence[int], highest: int) -> Tensor:
-    wanted = torch.as_tensor(frequencies).flatten()
+def _checked(frequencies: Collection[int], highest: int) -> Tensor:
+    if not isinstance(frequencies, Collection):
+        raise InputError("Expected a list of frequencies, such as a spectrum's .key_frequencies.")
+    wanted = torch.as_tensor([*frequencies]).flatten()
     if not len(wanted) or wanted.is_floating_point() or wanted.min() < 1 or wanted.max() > highest:
         raise InputError(f"Expected some frequencies from 1 to {highest}, got {frequencies}.")
     return wanted

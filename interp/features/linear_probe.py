@@ -1,4 +1,4 @@
-"""A linear probe: can a variable be read from an activation by a linear map?
+"""A probe for many variables at once, such as a fact about each vertex. `decoders` reads one.
 
 Fit the probe on some inputs, and score its guesses on others. A probe that does as well on
 `shuffled` labels has shown nothing.

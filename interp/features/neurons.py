@@ -1,6 +1,7 @@
 """`view_neuron`: all that the other tools can say about one neuron, in one place."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import torch
@@ -37,6 +38,7 @@ STRONGEST = 10
 BINS = 20
 """A quantity is cut into this many, with equal numbers of samples."""
 SPREAD = (0.1, 0.9)
+OWN_COLUMNS = ("input", "activation", "low", "high", "curve")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -55,7 +57,9 @@ class NeuronView(Result):
         writes: What an activation of 1 adds directly to each logit, at the mean final scale.
         by_variable: Its mean activation for each value, with the 10th and 90th percentiles.
         strongest: The inputs and positions at which its activation is largest in size.
-        ablated: The change in the default metric of `ablate`, with the neuron at its mean.
+        ablated: The change in the default metric of `ablate`, with the neuron at its mean for each
+            position.
+        zeroed: The same with it at 0, which also removes what it does for every input alike.
     """
 
     name: str
@@ -64,6 +68,7 @@ class NeuronView(Result):
     by_variable: Curves
     strongest: pd.DataFrame
     ablated: Effects
+    zeroed: Effects
 
     def plot(self) -> Figure:
         """What it reads, what it writes, and its activation against the variable."""
@@ -72,7 +77,8 @@ class NeuronView(Result):
     def summary(self) -> str:
         return (
             f"Neuron {self.name}. {self.ablated.title}: {float(self.ablated.values):+.3g}, from "
-            f"{self.ablated.baseline:.3g}. Its strongest inputs:"
+            f"{self.ablated.baseline:.3g}. With it at 0: {float(self.zeroed.values):+.3g}. "
+            "Its strongest inputs:"
         )
 
     def to_frame(self) -> pd.DataFrame:
@@ -120,22 +126,25 @@ def view_neuron(
     node = parse_neuron(folded, neuron)
     places = places_in(family, batch, position).places
     compared = read_variable(family, variable, batch)
+    if compared.name in OWN_COLUMNS:
+        compared = compared._replace(name=f"your {compared.name}")
 
     activation, scale = _activation_and_scale(family, folded, node, batch, places)
     reads, writes = _in_tokens(family, folded, node, batch, scale)
-    ablated = ablate(
+    remove = partial(
+        ablate,
         model,
         {"input_ids": batch.toks, "attention_mask": batch.real},
         Hook.NEURONS.at(None).short_name,
-        method="mean" if len(batch) > 1 else "zero",
         by=(),
         at={"neuron": neuron},
         position=position,
         task=family.task,
     )
+    ablated = remove(method="mean", reference=batch.toks if len(batch) == 1 else None)
     by_variable = _by_variable(compared.name, compared.values[places], activation)
     strongest = _strongest(family, batch, places, compared, activation)
-    return NeuronView(neuron, reads, writes, by_variable, strongest, ablated)
+    return NeuronView(neuron, reads, writes, by_variable, strongest, ablated, remove(method="zero"))
 
 
 def _activation_and_scale(
@@ -203,11 +212,14 @@ def _strongest(
 ) -> pd.DataFrame:
     chosen = activation.abs().topk(min(STRONGEST, len(activation))).indices
     rows, positions = places.nonzero()[chosen].T
+    values = variable.values[rows, positions].tolist()
+    if variable.name == "token":
+        values = [family.vocabulary()[token] for token in values]
     return pd.DataFrame(
         {
             "input": [family.show(toks) for toks in batch[rows]],
             "position": positions.tolist(),
-            variable.name: variable.values[rows, positions].tolist(),
+            variable.name: values,
             "activation": activation[chosen].tolist(),
         }
     )

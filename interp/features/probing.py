@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError, UnsupportedError, require_count, unknown
-from interp.features.decoders import Decoded, decode, measure_for
+from interp.features.decoders import Decoded, chance_level, decode, measure_for
 from interp.features.readings import (
     Variable,
     VariableChoice,
@@ -23,7 +23,7 @@ from interp.models.family import Family
 from interp.models.requests import Positions
 from interp.nodes import Node
 from interp.patching.subspaces import Subspace
-from interp.results import Axes, Figure, Labelled
+from interp.results import Axes, Figure, Labelled, find_label
 from interp.sites import Site
 from interp.tasks.batch import Batch
 from interp.tasks.inputs import Inputs, is_number
@@ -32,16 +32,28 @@ GRAINS = ("layer", "position", "head")
 CURVES = ("held out", "shuffled labels", "embedding alone")
 HEAD_OUTPUTS = "z"
 FEWEST_INPUTS = 4
+CLEAR_OF_CHANCE = 0.15
+"""A probe has a direction once its score is this share of the way from chance to 1."""
 SAMPLES_PER_CATEGORY = 2
 """With fewer than this on average, whole numbers cannot have been meant as categories."""
+
+
+class _Fit(NamedTuple):
+    """The probe and its control at one place."""
+
+    real: Decoded
+    shuffled: Decoded
+    chance: float
+    site: Site
+    at: Mapping[str, Any]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Probes(Labelled):
     """How well a variable can be read: `values[probe, layers]`, or by position or head.
 
-    "held out" is the probe's score. "shuffled labels" is what chance gives, and "embedding alone"
-    what can be read at the same place before any layer. A score is NaN where nothing varies.
+    "held out" is the probe's score. "shuffled labels" is what chance and memory give, and
+    "embedding alone" what can be read there before any layer. A score is NaN where nothing varies.
 
     >>> import interp
     >>> found = interp.probe(interp.load_model("addition"), "carry", position=11, size=300)
@@ -55,24 +67,30 @@ class Probes(Labelled):
 
     measure: str
     basis: str
-    _subspaces: tuple[Subspace | None, ...]
+    _fits: tuple[_Fit, ...]
 
-    def direction(self, **labels: Hashable) -> Subspace:
+    def direction(self, probe: str = CURVES[0], **labels: Hashable) -> Subspace:
         """The directions of one probe, to pass to `patch` or `ablate` as `along`.
 
         Args:
-            **labels: Such as `layers=1` or `head="0.1"`. Among the rest, the best probe is taken.
+            probe: "held out", or "shuffled labels" for a control with as many directions.
+            **labels: Such as `layers=1` or `head="0.1"`. Among the rest, the best place is taken.
 
         Returns:
             A subspace that knows its site. Its `.read` has the probe's weights.
         """
+        is_control = find_label("probe", probe, CURVES[:2]) == 1
         scores = self.at(probe=CURVES[0], **labels).nan_to_num(-torch.inf)
-        numbers = torch.arange(self.values.numel()).view(self.values.shape)
+        numbers = torch.arange(len(self._fits)).view(1, *self.values.shape[1:])
         candidates = Labelled("", numbers, self.axes).at(probe=CURVES[0], **labels)
-        found = self._subspaces[int(candidates.flatten()[scores.argmax()])]
-        if found is None:
-            raise InputError("The variable does not vary there, so it has no direction.")
-        return found
+        fit = self._fits[int(candidates.flatten()[scores.argmax()])]
+        subspace = fit.shuffled.subspace if is_control else fit.real.subspace
+        if subspace is None or not fit.real.score > fit.chance + CLEAR_OF_CHANCE * (1 - fit.chance):
+            raise InputError(
+                f"The probe scores {fit.real.score:.2f} there, where chance is {fit.chance:.2f}, "
+                "so it has found no direction."
+            )
+        return replace(subspace, site=str(fit.site), at=fit.at)
 
     def plot(self) -> Figure:
         """Lines by layer, heatmaps by layer and position, or bars by head."""
@@ -95,6 +113,8 @@ class _Sample(NamedTuple):
     embeddings: Tensor
     labels: Tensor
     is_held_out: Tensor
+    contexts: Tensor
+    """A number that two samples share if the model has seen the same tokens."""
     site: Site
     at: Mapping[str, Any]
 
@@ -115,28 +135,23 @@ def probe_variable(
     batch, is_held_out = _inputs(family, toks, size, generator)
     variable = read_variable(family, choice, batch)
     survey = _Survey(family, batch, variable, is_held_out, position)
-    axes, samples = {"layer": survey.layers, "position": survey.positions, "head": survey.heads}[
-        by
-    ]()
+    ways = {"layer": survey.layers, "position": survey.positions, "head": survey.heads}
+    axes, samples = ways[by]()
 
+    fits = []
     scores = []
-    subspaces = []
     of_embeddings: dict[int, Decoded] = {}  # Many probes share theirs.
-    for states, embeddings, labels, held_out, site, at in samples:
-        _require_categories(variable.name, labels)
-        real = decode(states, labels, held_out)
-        shuffled = decode(
-            states, labels[torch.randperm(len(labels), generator=generator)], held_out
-        )
-        place = at.get("position", 0)
+    for sample in samples:
+        fit = _fit(sample, generator)
+        place = sample.at.get("position", 0)
         if place not in of_embeddings:
-            of_embeddings[place] = decode(embeddings, labels, held_out)
-        scores.append([real.score, shuffled.score, of_embeddings[place].score])
-        subspaces.append(real.subspace and replace(real.subspace, site=str(site), at=at))
+            of_embeddings[place] = _decode(sample.embeddings, sample.labels, sample)
+        fits.append(fit)
+        scores.append([fit.real.score, fit.shuffled.score, of_embeddings[place].score])
 
     values = torch.tensor(scores).T.reshape(len(CURVES), *map(len, axes.values()))
     if values[0].isnan().all():
-        raise InputError(f"{variable.name} has one value at {survey.places.description}.")
+        raise InputError(_why_nothing_was_read(variable, survey))
     basis = f"{int(is_held_out.sum()):,} held-out inputs, fitted on {int((~is_held_out).sum()):,}"
     return Probes(
         title=f"Linear probe for {variable.name}{survey.where}",
@@ -144,7 +159,7 @@ def probe_variable(
         axes={"probe": CURVES, **axes},
         measure=measure_for(variable.values),
         basis=basis,
-        _subspaces=tuple(subspaces),
+        _fits=tuple(fits),
     )
 
 
@@ -167,12 +182,57 @@ def _inputs(
     return batch, torch.randperm(len(distinct), generator=generator)[which] % 2 == 1
 
 
-def _require_categories(name: str, labels: Tensor) -> None:
-    if not labels.is_floating_point() and SAMPLES_PER_CATEGORY * len(labels.unique()) > len(labels):
-        raise InputError(
-            f"{name} has {len(labels.unique()):,} values in {len(labels):,} samples, too many to "
-            "be categories. Give floats for a quantity, or raise size."
+def _fit(sample: _Sample, generator: torch.Generator) -> _Fit:
+    real = _decode(sample.states, sample.labels, sample)
+    shuffled = _decode(sample.states, _shuffled(sample, generator), sample)
+    return _Fit(real, shuffled, chance_level(sample.labels), sample.site, sample.at)
+
+
+def _decode(states: Tensor, labels: Tensor, sample: _Sample) -> Decoded:
+    if _has_too_many_categories(labels):
+        return Decoded(torch.nan, None)
+    return decode(states, labels, sample.is_held_out)
+
+
+def _shuffled(sample: _Sample, generator: torch.Generator) -> Tensor:
+    """The labels dealt out again, as easy to learn by heart as the real ones were.
+
+    Different inputs that begin alike have the same early states. If those always have one label,
+    they get one new label, so that the control gains as much from them as the probe does.
+    """
+    contexts, which = sample.contexts.unique(return_inverse=True)
+    by_context = sample.labels.new_empty(len(contexts)).index_put((which,), sample.labels)
+    if by_context[which].equal(sample.labels):
+        return by_context[torch.randperm(len(contexts), generator=generator)][which]
+    return sample.labels[torch.randperm(len(which), generator=generator)]
+
+
+def _has_too_many_categories(labels: Tensor) -> bool:
+    if labels.is_floating_point():
+        return False
+    return SAMPLES_PER_CATEGORY * len(labels.unique()) > len(labels)
+
+
+def _why_nothing_was_read(variable: Variable, survey: "_Survey") -> str:
+    labels = variable.values[survey.places.places]
+    if _has_too_many_categories(labels):
+        return (
+            f"{variable.name} has {len(labels.unique()):,} values in {len(labels):,} samples, too "
+            "many to be categories. Give floats for a quantity, or raise size."
         )
+    return f"{variable.name} has one value at {survey.places.description}."
+
+
+def _contexts(family: Family, batch: Batch) -> Int[Tensor, "batch pos"]:
+    """At each place, a number for all the tokens that the model has seen there."""
+    toks = batch.toks.cpu().where(batch.real.cpu(), -1)
+    so_far = torch.zeros_like(toks[:, 0])
+    by_position = []
+    for tokens in toks.T:
+        _, so_far = (so_far * (int(toks.max()) + 2) + tokens).unique(return_inverse=True)
+        by_position.append(so_far)
+    seen = torch.stack(by_position, dim=1) if family.is_causal else so_far[:, None]
+    return seen * batch.length + torch.arange(batch.length)
 
 
 class _Survey:
@@ -191,6 +251,7 @@ class _Survey:
         self.variable = variable
         self.is_held_out = is_held_out
         self.position = position
+        self.contexts = _contexts(family, batch)
         self.places = places_in(family, batch, position)
         self.site_axes = family.site_axes(batch.length)
         self.states = {x: self.site_axes[x] for x in family.state_sites(batch.length)}
@@ -208,8 +269,15 @@ class _Survey:
         if is_number(self.position) and self.has_positions:
             at["position"] = int(torch.as_tensor(self.position))
         is_held_out = self.is_held_out[:, None].expand_as(places)[places]
-        labels = self.variable.values[places]
-        return _Sample(states.flatten(1), embeddings.flatten(1), labels, is_held_out, site, at)
+        return _Sample(
+            states=states.flatten(1),
+            embeddings=embeddings.flatten(1),
+            labels=self.variable.values[places],
+            is_held_out=is_held_out,
+            contexts=self.contexts[places],
+            site=site,
+            at=at,
+        )
 
     def layers(self) -> tuple[Axes, Iterator[_Sample]]:
         found = activations_at(self.family, self.batch, self.states, self.places.places)
@@ -247,6 +315,7 @@ class _Survey:
                 embeddings=found[self.first][here].flatten(1),
                 labels=labels[rows[here], position],
                 is_held_out=self.is_held_out[rows[here]],
+                contexts=self.contexts[rows[here], position],
                 site=site,
                 at={"position": position},
             )

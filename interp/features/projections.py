@@ -37,7 +37,7 @@ class Projection(Labelled):
     (torch.Size([8]), True)
 
     Attributes:
-        directions: `[direction, channel]`, of length 1. They can be patched `along`.
+        directions: `[direction, channel]`, of length 1. Any heads lie side by side in them.
         shares: How much of the sum of squares each direction holds.
         colour: Each point's value of the variable, if there is one.
         caveat: What the picture does not show, if anything.
@@ -157,11 +157,12 @@ def _centred_activations(
     size: int,
     seed: int,
 ) -> tuple[Table, pd.Series]:
+    sites = one_site(family, name)
     batch = given_or_drawn(family, toks, size, seed)
     places = places_in(family, batch, position).places
     variable = read_variable(family, colour or "token", batch)
     shades = pd.Series(variable.values[places].tolist(), name=variable.name)
-    ((site, found),) = activations_at(family, batch, one_site(family, batch, name), places).items()
+    ((site, found),) = activations_at(family, batch, sites, places).items()
     texts = [family.show(row) for row in batch]
     points = [f"{texts[row]} @{position}" for row, position in places.nonzero().tolist()]
     vectors = found.flatten(1).double()

@@ -76,9 +76,10 @@ def places_in(family: Family, batch: Batch, position: Positions | None) -> Avera
     return make_request(family, batch, None, None, position).averaged(family.task)
 
 
-def one_site(family: Family, batch: Batch, name: str) -> SiteAxes:
+def one_site(family: Family, name: str) -> SiteAxes:
+    length = family.sizes.positions if family.task is None else family.task.seq_len
     try:
-        named = sites_named(family, batch.length, name)
+        named = sites_named(family, length, name)
     except LabelError as error:
         raise LabelError(f"{error} Or name a path, or a weight: W_E, W_U, W_pos.") from None
     if len(named) > 1:
@@ -102,6 +103,8 @@ def activations_at(
             size = len(sites) * shape.numel() * activation.itemsize
             require_memory("The activations", size, "Lower size, or choose a position.")
             found[site] = activation.new_empty(shape)
+        if activation.shape[2:] != found[site].shape[1:]:
+            raise InputError(f"The size of {site} depends on the input. Pass inputs of one length.")
         length = activation.shape[1]
         wanted = places[rows, :length]
         found[site][numbers[rows, :length][wanted]] = activation[wanted]

@@ -25,6 +25,7 @@ from interp.limits import require_memory
 from interp.models.family import Family, Model, TaskChoice, family_of
 from interp.models.vocabulary import Tokens
 from interp.results import Figure, Labelled
+from interp.tasks.base import Task
 from interp.tasks.batch import Batch
 from interp.tasks.inputs import Inputs
 from interp.tasks.prompts import PromptTask
@@ -51,10 +52,11 @@ class Spectrum(Labelled):
 
     key_frequencies: tuple[int, ...]
     by_channel: Float[Tensor, "... channel"]
+    _task: Task | None
 
     def losses(self, model: Model) -> Labelled:
         """`frequency_losses` for the key frequencies. Pass this method to `over_training`."""
-        return frequency_losses(model, self.key_frequencies)
+        return frequency_losses(model, self.key_frequencies, task=self._task)
 
     def plot(self) -> Figure:
         """Bars with the key frequencies marked, or for two axes, a heatmap."""
@@ -105,6 +107,8 @@ def spectrum(
         if over is not None or position is not None or toks is not None:
             raise InputError("over, position and toks are for a site, and not for a weight.")
         table = read_table(family, source, tokens)
+    elif tokens is not None:
+        raise InputError("tokens is for a weight, and not for a site.")
     else:
         table = _mean_activations(family, str(source), over, position, toks)
     _require_axes(table.name, table.vectors.shape[:-1])
@@ -115,10 +119,12 @@ def spectrum(
     shares = power.sum(-1) / power.sum()
     names = ["frequency"] if shares.ndim == 1 else [f"frequency of {x}" for x in table.axes]
     along_each = (table.vectors.movedim(axis, 0).flatten(1) for axis in range(shares.ndim))
-    keys = dict.fromkeys(k for vectors in along_each for k in key_frequencies(vectors))
+    keys = dict.fromkeys(
+        k for vectors in along_each for k in key_frequencies(vectors, table.variation)
+    )
     axes = dict(zip(names, map(range, shares.shape), strict=True))
     title = f"Spectrum of {table.name} over {' and '.join(table.axes)}"
-    return Spectrum(title, shares, axes, tuple(keys), power)
+    return Spectrum(title, shares, axes, tuple(keys), power, family.task)
 
 
 def _require_axes(name: str, sizes: Sequence[int]) -> None:
@@ -142,8 +148,8 @@ def _mean_activations(
     toks: Inputs | None,
 ) -> Table:
     """A site's mean for each value of some variables, from their least to their greatest."""
+    sites = one_site(family, name)
     batch = given_or_drawn(family, toks, DRAWN_INPUTS, seed=0)
-    sites = one_site(family, batch, name)
     places = places_in(family, batch, position).places
     variables = [_axis(family, each, batch) for each in _axes_wanted(family, over)]
     values = [variable.values[places].long() for variable in variables]
@@ -165,7 +171,8 @@ def _mean_activations(
     require_memory("The spectrum", 4 * activations.nbytes, "Pass fewer inputs as toks=.")
     sums = activations.new_zeros(len(counts), activations.shape[1]).index_add(0, cells, activations)
     axes = {variable.name: own for variable, own in zip(variables, labels, strict=True)}
-    return Table(str(site), (sums / counts[:, None]).view(*sizes, -1), dict(axes))
+    variation = len(counts) * float(activations.var(0, correction=0).sum())
+    return Table(str(site), (sums / counts[:, None]).view(*sizes, -1), dict(axes), variation)
 
 
 def _axes_wanted(family: Family, over: Over | Sequence[Over] | None) -> Sequence[Over]:

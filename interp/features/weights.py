@@ -1,13 +1,16 @@
 """A Transformer's weights and circuits as tables with one row for each token."""
 
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor
+from transformer_lens.FactoredMatrix import FactoredMatrix
 
 from interp.circuits.ov import full_ov_circuits
 from interp.circuits.paths import DIRECT
+from interp.circuits.virtual import dense
 from interp.errors import InputError, UnsupportedError
 from interp.models.family import Family
 from interp.models.precision import widened
@@ -29,6 +32,8 @@ class Table(NamedTuple):
     name: str
     vectors: Float[Tensor, "... channel"]
     axes: dict[str, Sequence[Hashable]]
+    variation: float | None = None
+    """If each vector is a mean, the sum of squares that as many would have without averaging."""
 
 
 def is_table(source: Source) -> bool:
@@ -42,35 +47,46 @@ def read_table(family: Family, source: Source, tokens: Tokens | None) -> Table:
     """On the CPU. `tokens` chooses rows: by default, the numbers in order if most tokens are."""
     if not isinstance(source, str):
         return _own_table(source, tokens)
-    vectors, words = _weight(TransformerFamily.of(family.model, family.task), source)
-    ids = (
-        _numbers_or_all(words) if tokens is None else words.ids(_listed(tokens)).flatten().tolist()
-    )
-    axis = {"W_U": "output", "W_pos": "position"}.get(source, "token")
+    transformer = TransformerFamily.of(family.model, family.task)
+    rows_at, words = _weight(transformer, source)
     name = source if source in WEIGHTS else f"the OV circuit {source}"
-    return Table(name, widened(vectors[ids]).cpu(), {axis: [words[token] for token in ids]})
+    if tokens is not None:
+        ids = words.ids(_listed(tokens)).flatten().tolist()
+    elif len(ids := _numbers_or_all(words)) < len(words):
+        name = f"the numbers in {name}"
+    axis = {"W_U": "output", "W_pos": "position"}.get(source, "token")
+    return Table(name, widened(rows_at(ids)).cpu(), {axis: [words[token] for token in ids]})
 
 
 def _listed(tokens: Tokens) -> Tokens:
     return list(tokens) if isinstance(tokens, range) else tokens
 
 
-def _weight(family: TransformerFamily, name: str) -> tuple[Tensor, Vocabulary]:
+def _weight(
+    family: TransformerFamily, name: str
+) -> tuple[Callable[[list[int]], Tensor], Vocabulary]:
+    """What gives some of its rows, and their labels. A whole circuit may be too large to build."""
     if name not in WEIGHTS:
-        return full_ov_circuits(family.model, task=family.task)[name], family.vocabulary()
+        circuit = full_ov_circuits(family.model, task=family.task).factored(name)
+        what = f"The circuit {name}, unless tokens= chooses some rows,"
+        return lambda ids: dense(
+            FactoredMatrix(circuit.A[ids], circuit.B), what
+        ), family.vocabulary()
     if name == "W_U":  # With the final norm folded in, as the logits are read.
-        return checked_fold(family, name, [Piece.UNEMBEDDING]).unembed.W.T, family.outputs()
+        unembed = checked_fold(family, name, [Piece.UNEMBEDDING]).unembed
+        return unembed.W.T.__getitem__, family.outputs()
     folded = checked_fold(family, name, [Piece.EMBEDDING])
     if name == "W_E":
-        return folded.W_E, family.vocabulary()
+        return folded.W_E.__getitem__, family.vocabulary()
     if folded.W_pos is None:
         raise UnsupportedError(f"The model has {folded.positions} positions, and so no W_pos.")
-    return folded.W_pos, Vocabulary(len(folded.W_pos))
+    return folded.W_pos.__getitem__, Vocabulary(len(folded.W_pos))
 
 
 def _numbers_or_all(words: Vocabulary) -> list[int]:
     """A sign such as `=` is no part of a sequence of numbers."""
-    numbers = {x: int(word) for x, word in enumerate(words.words or ()) if word.isdecimal()}
+    texts = enumerate(words.words or ())
+    numbers = {token: int(text) for token, text in texts if re.fullmatch(r"[+-]?\d+", text)}
     if 2 * len(numbers) > len(words):
         return sorted(numbers, key=numbers.__getitem__)
     return list(range(len(words)))

@@ -217,24 +217,27 @@ class _Plan(NamedTuple):
         at: At,
         along: Along,
     ) -> "_Plan":
+        swept = [by] if isinstance(by, str) else by
+        each_input = swept is not None and EACH_INPUT in swept
+        if swept is not None:
+            swept = [axis for axis in swept if axis != EACH_INPUT]
         subspace = as_subspace(along)
-        if site is None and subspace is not None:
-            if subspace.site is None:
-                raise InputError("Name the site that these directions belong to.")
-            site = subspace.site
-            at = {**subspace.at, **(at or {})}
-            by = () if by is None else by
-        swept = None if by is None else [by] if isinstance(by, str) else list(by)
-        each_input = EACH_INPUT in (swept or ())
-        if swept and each_input:
-            swept.remove(EACH_INPUT)
-        site = site or "z"
-        cells = Cells(family, inputs, batch, site, swept, at)
         if subspace is None:
-            return cls(site, cells, None, each_input)
+            site = site or "z"
+            return cls(site, Cells(family, inputs, batch, site, swept, at), None, each_input)
+
+        if swept is None and subspace.site is not None:
+            swept = [] if site is None else ["layer"]
+        site = site or subspace.site
+        if site is None:
+            raise InputError("Name the site that these directions belong to.")
+        own_place = {axis: x for axis, x in subspace.at.items() if axis not in (swept or ())}
+        at = {**own_place, **(at or {})}
+        cells = Cells(family, inputs, batch, site, swept, at)
         if cells.limits(cells.inner[-1]):
             raise InputError(f"along chooses within {cells.inner[-1]}, so by and at cannot.")
-        return cls(f"a subspace of {site}", cells, subspace, each_input)
+        place = "".join(f", {axis} {label}" for axis, label in at.items())
+        return cls(f"a subspace of {site}{place}", cells, subspace, each_input)
 
 
 def _ablation(

@@ -45,6 +45,7 @@ class Cells:
     def __init__(
         self, family: Family, inputs: Inputs, batch: Batch, site: str, by: By, at: At
     ) -> None:
+        # `_members` is empty unless the layers have different heads or neurons picked.
         at, self._members = _with_units_split(at or {})
         named = sites_named(family, batch.length, site)
         self._named = list(named)

@@ -40,7 +40,10 @@ class Subspace:
         return f"A subspace of dimension {rank} at {self.site}{places}"
 
     def factors(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """The projection as a product, `[channel, direction]` by `[direction, channel]`."""
+        """The projection as a product, `[channel, direction]` by `[direction, channel]`.
+
+        A change d has the readings d Rᵀ. A move c W has the same if c = d Rᵀ (W Rᵀ)⁻¹.
+        """
         if like.shape[-1] != self.read.shape[1]:
             raise InputError(
                 f"along has directions of {self.read.shape[1]} numbers, but the last axis of this "
@@ -59,12 +62,13 @@ Along = Subspace | Tensor | np.ndarray | None
 def as_subspace(along: Along) -> Subspace | None:
     if along is None or isinstance(along, Subspace):
         return along
-    if not isinstance(along, Tensor | np.ndarray | list | tuple):
+    try:
+        vectors = torch.stack([torch.as_tensor(entry) for entry in along]).detach().cpu().double()
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
-            "along must be a vector, a matrix of them, or a probe's .direction(); got "
-            f"{type(along).__name__}."
-        )
-    vectors = torch.stack([torch.as_tensor(entry) for entry in along]).detach().cpu().double()
+            f"along must be a vector, a matrix of them, or one probe's .direction(); got "
+            f"{along!r:.60}."
+        ) from error
     vectors = torch.atleast_2d(vectors)
     if vectors.ndim > 2 or not vectors.isfinite().all() or not vectors.any():
         raise InputError("along must be [channel] or [direction, channel], finite and not all 0.")

@@ -94,7 +94,12 @@ class Variables(Mapping[str, Callable[[Inputs], Values]]):
 
 def for_each_token(what: str, given: Any, toks: Tensor) -> Values:
     """What a variable's function gave, with a value for a whole input repeated along it."""
-    values = torch.as_tensor(given)
+    try:
+        values = torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{what} must give numbers or booleans, but gave {given!r:.60}."
+        ) from error
     if values.shape not in (toks.shape, toks.shape[:1]):
         raise InputError(
             f"{what} must give one value for each token, {list(toks.shape)}, or for each input, "

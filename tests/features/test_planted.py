@@ -97,6 +97,68 @@ def test_repeated_inputs_are_not_on_both_sides():
     assert found["held out"].max() < 0.5
 
 
+def test_the_control_shows_what_can_be_learnt_by_heart():
+    table = torch.rand(7, 7, generator=torch.Generator().manual_seed(0)) > 0.5
+    model, toks = random_model("mlp", d_model=64, d_mlp=128), random_toks(batch=2000)
+    found = interp.probe(model, lambda x: table[x[:, 0], x[:, 1]], toks=toks, position=1)
+    assert found["held out"][2] > 0.9 and found["shuffled labels"][2] > 0.9
+
+
+def test_a_probe_at_chance_has_no_direction():
+    table = torch.randint(5, (N, N), generator=torch.Generator().manual_seed(0))
+    with pytest.raises(InputError, match=r"chance is 0.20, so it has found no direction"):
+        interp.probe(planted(), lambda toks: table[toks[:, 0], toks[:, 1]], TASK).direction()
+
+
+@pytest.mark.parametrize("kind", [lambda x: x, lambda x: x > 0])
+def test_one_large_channel_hides_no_other(kind):
+    model = random_model(d_vocab=500, d_model=32)
+    model.embed.W_E.data[:, 0] *= 300
+    toks, channel = torch.arange(400)[:, None], model.embed.W_E[:, 5].detach()
+    assert interp.probe(model, lambda x: kind(channel[x]), toks=toks)["held out"][0] > 0.88
+
+
+def test_a_position_that_one_input_reaches_has_no_score():
+    rows = [*random_toks(batch=60)[:, :5].tolist(), [1] * 6]
+    scores = interp.probe(random_model(), lambda x: x > 3, toks=rows, by="position")["held out"]
+    assert scores[0].isnan().tolist() == [False] * 5 + [True]
+
+
+def test_a_direction_keeps_its_place_when_its_site_is_named():
+    model = planted(move_parity)
+    along = interp.probe(model, first_is_odd, TASK, position=2, by="head").direction()
+    options = {"along": along, "task": TASK, "position": 1, "target": 1, "method": "zero"}
+    toks = TASK.sample(20)
+    assert interp.ablate(model, toks, "z", **options).values == 0  # Position 1 cannot see it.
+    assert interp.ablate(model, toks, at={"position": 1}, **options).to_frame()["value"][0] < -1
+
+
+@pytest.mark.parametrize(("n", "k"), [(5, 2), (6, 1), (7, 2), (10, 5)])
+def test_a_pure_wave_on_a_short_axis(n, k):
+    angle = 2 * math.pi * k * torch.arange(n) / n
+    assert interp.spectrum(
+        planted(), torch.stack([angle.cos(), angle.sin()], 1)
+    ).key_frequencies == (k,)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("over", ["sum", None])
+def test_an_untrained_models_neurons_have_no_key_frequency(seed, over):
+    model = planted(seed=seed, noise=0.4)
+    assert interp.spectrum(model, "post", over=over, task=TASK).key_frequencies == ()
+
+
+def test_negative_numbers_are_numbers():
+    class Signed(interp.Task):
+        vocab, seq_len = ("0", "1", "2", "-1", "-2", "3", "="), 6
+
+        def label(self, toks):
+            return toks
+
+    found = interp.project(random_model(), "0.1", task=Signed())
+    assert found.axes["token"] == ["-2", "-1", "0", "1", "2", "3"] and "numbers in" in found.title
+
+
 def test_a_quantity_and_its_direction():
     model = planted(lambda w: w["embed.W_E"].add_(torch.arange(N + 1)[:, None] * DIRECTION))
     found = interp.probe(model, lambda toks: toks.float(), TASK, position=1)
@@ -198,7 +260,9 @@ def test_a_planted_neuron():
     assert (view.reads["direct"].argmax(), view.writes.values.argmax()) == (9, 4)
     assert set(view.strongest["input"]) == {"9"}
     assert view.by_variable["mean"].pipe(lambda x: x[x > 0].index.tolist()) == [9]
-    assert view.ablated.values > 0.1 and abs(idle.ablated.values) < 1e-4
+    assert (
+        view.zeroed.values > 0.1 and view.ablated.values > 0.1 and abs(idle.ablated.values) < 1e-4
+    )
     assert idle.reads.values.abs().max() < 0.2
 
 
@@ -216,6 +280,11 @@ def test_a_neurons_view_against_the_cache():
     [
         (lambda x: interp.probe(x, "summ", TASK), InputError, "mean 'sum'"),
         (lambda x: interp.probe(x, "token", TASK), InputError, "has one value"),
+        (lambda x: interp.probe(x, task=TASK), InputError, "Name a variable"),
+        (lambda x: interp.probe(x, lambda t: ["a"] * len(t), TASK), InputError, "or booleans"),
+        (lambda x: interp.project(x, "W_in"), InputError, "W_E, W_U, W_pos"),
+        (lambda x: interp.project(x, "pattern", toks=[[1], [1, 2]]), InputError, "one length"),
+        (lambda x: interp.spectrum(x, "post", tokens=[1], task=TASK), InputError, "for a weight"),
         (lambda x: interp.probe(x, "token"), InputError, "Pass toks= or task="),
         (lambda x: interp.probe(x, "a", TASK, by="neuron"), InputError, "layer, position, head"),
         (lambda x: interp.probe(x, lambda t: t[:, 0] * N + t[:, 1], TASK), InputError, "floats"),

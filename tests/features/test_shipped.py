@@ -25,7 +25,7 @@ def test_where_the_carry_can_be_read(adder):
 
 
 def test_patching_the_carry_moves_the_digit_as_a_carry_would(adder):
-    carry = interp.probe(adder, "carry", position=11).direction(layers=1)
+    carry = interp.probe(adder, "carry", position=11)
     clean, corrupt = interp.get_task("addition").pairs(300, change=(3, 8), position=11)
     assert ((corrupt.labels - clean.labels)[:, 11] % 10).unique().tolist() == [1, 9]
 
@@ -36,9 +36,8 @@ def test_patching_the_carry_moves_the_digit_as_a_carry_would(adder):
         options = {"along": along, "metric": says_the_other, "position": 11}
         return interp.patch(adder, clean, corrupt, **options).values
 
-    random = torch.randn(1, 48, generator=torch.Generator().manual_seed(0))
-    assert share_switched(carry) > 0.95
-    assert share_switched(type(carry)(random, random, carry.site, carry.at)) < 0.02
+    assert share_switched(carry.direction(layers=1)) > 0.95
+    assert share_switched(carry.direction("shuffled labels", layers=1)) < 0.1
 
 
 def test_the_digits_lie_on_a_ring_in_order(adder):
@@ -54,7 +53,10 @@ def test_the_key_frequencies_and_their_circle(grokked):
     assert set(keys[:3]) == set(interp.spectrum(grokked, "post").key_frequencies) == {5, 30, 32}
     radii = interp.project(grokked, "W_E", frequency=keys[0]).values.norm(dim=1)
     assert radii.std() < 0.15 * radii.mean()
-    assert interp.spectrum(interp.load_snapshots("modular-addition")[0]).key_frequencies == ()
+    assert set(interp.spectrum(grokked, "post", over="sum").key_frequencies) == {5, 30, 32}
+    untrained = interp.load_snapshots("modular-addition")[0]
+    assert interp.spectrum(untrained).key_frequencies == ()
+    assert interp.spectrum(untrained, "post", over="sum").key_frequencies == ()
 
 
 def test_the_restricted_loss_falls_before_the_held_out_loss(grokked):
