@@ -45,14 +45,14 @@ def test_the_loop_on_a_bridge():
 
 @torch.no_grad()
 def test_brute_force_on_a_part_of_the_additions():
-    """Those that begin 49, and whose second number ends in 99: long carries, where it errs."""
+    """47xx + 42xx has long carries, where it errs."""
     part = interp.get_task("addition", train_share=1)
-    part.prompt = ["4", "9", *part.prompt[2:7], "9", "9", "="]
+    part.prompt = ["4", "7", *part.prompt[2:5], "4", "2", *part.prompt[7:]]
     model = interp.load_model("addition")
-    sums = [f"{a}+{b:04}={a + b}" for a in range(4900, 5000) for b in range(99, 5000, 100)]
+    sums = [f"{a}+{b:04}={a + b}" for a in range(4700, 4800) for b in range(4200, 4300)]
     wrong = baselines.wrong_sums(model, part.dataset(sums).toks)
     proof = interp.verify(model, part, progress=False)
-    assert (proof.inputs, proof.failures) == (5000, wrong.sum()) and proof.failures > 0
+    assert (proof.inputs, proof.failures) == (10_000, wrong.sum()) and proof.failures > 0
 
 
 @torch.no_grad()

@@ -312,5 +312,5 @@ def test_a_head_has_one_spelling():
     for effects in (one_layer, interp.patch(model, clean, corrupt, by="head", target=1)):
         with pytest.raises(LabelError, match="No cell is about head"):
             effects["0.1"]
-    with pytest.raises(InputError, match="not such a set"):
+    with pytest.raises(InputError, match="no grid to sweep"):
         interp.patch(model, clean, corrupt, at={"head": ["0.1", "1.0"]})

@@ -34,10 +34,12 @@ def _probes(result: Probes) -> go.Figure:
         frame = result.to_frame().rename(columns={"value": result.measure})
         return lines(Curves(result.title, frame, "layers", result.measure, "probe"))
     heads = ticks(result.axes["head"])
-    figure = go.Figure(go.Bar(x=heads, y=result[CURVES[0]], name=CURVES[0], marker_color=BLUE))
+    figure = go.Figure(
+        go.Bar(x=heads, y=result[CURVES[0]].tolist(), name=CURVES[0], marker_color=BLUE)
+    )
     for name, colour, dash in ((CURVES[1], GREY, "solid"), (CURVES[2], ORANGE, "dash")):
         line = {"color": colour, "dash": dash}
-        figure.add_scatter(x=heads, y=result[name], name=name, mode="lines", line=line)
+        figure.add_scatter(x=heads, y=result[name].tolist(), name=name, mode="lines", line=line)
     figure.update_xaxes(title="head", type="category").update_yaxes(title=result.measure)
     return styled(figure, result.title)
 
@@ -53,10 +55,10 @@ def _spectrum(result: Spectrum) -> go.Figure:
     figure = go.Figure()
     keys = sorted(result.key_frequencies)
     others = [k for k in range(len(result.values)) if k not in keys]
-    figure.add_bar(x=others, y=result.values[others], name="others", marker_color=GREY)
+    figure.add_bar(x=others, y=result.values[others].tolist(), name="others", marker_color=GREY)
     figure.add_bar(
         x=keys,
-        y=result.values[keys],
+        y=result.values[keys].tolist(),
         name="key",
         marker_color=BLUE,
         text=keys,
@@ -149,7 +151,7 @@ def _neuron(result: NeuronView) -> go.Figure:
     writes = result.writes.values.float().cpu()
     outputs = _tokens_to_show(writes.abs())
     words = ticks(result.writes.axes["output"][output] for output in outputs)
-    figure.add_bar(x=words, y=writes[outputs], marker_color=BLUE, row=2, col=1)
+    figure.add_bar(x=words, y=writes[outputs].tolist(), marker_color=BLUE, row=2, col=1)
     figure.update_yaxes(title="logits", row=2)
     for row, (name, shown) in enumerate((("source token", tokens), ("output", outputs)), start=1):
         figure.update_xaxes(title=name, type="category", nticks=min(len(shown), 48), row=row)
