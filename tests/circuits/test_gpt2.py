@@ -41,7 +41,11 @@ def test_heads_neurons_and_tokens():
     gpt2 = load_gpt2()
     options = {"position": -1, **NAMES}
     heads = interp.dla_by_component(gpt2, IOI, **options)
-    assert heads["9.9"].item() == pytest.approx(2.97, abs=0.01)
+    cache, (mary, john) = gpt2.run_with_cache(IOI)[1], map(gpt2.to_single_token, NAMES.values())
+    written = cache["blocks.9.attn.hook_z"][:, -1, 9] @ gpt2.W_O[9, 9]
+    usual = written @ (gpt2.W_U[:, mary] - gpt2.W_U[:, john]) / cache["ln_final.hook_scale"][0, -1]
+    assert_close(heads["9.9"], usual, 1e-4)
+    assert usual > 2
     assert heads.paths[heads.values.argmin()] == "10.7"
     neurons = interp.dla_by_component(gpt2, IOI, by="neuron", **options)
     assert len(neurons.paths) == 36_864 + 144 + 2
