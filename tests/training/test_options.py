@@ -40,7 +40,7 @@ def assert_trains_as_a_plain_loop(folder, optimizer, **architecture):
         task = interp.get_task("maximum", values=3)
     settings = PLAIN | architecture | {"optimizer": optimizer, "betas": (0.8, 0.9)}
     ours = interp.train(task, steps=4, run_dir=folder, **settings, **QUIET)
-    theirs = interp.load_snapshots(folder, fold=False, task=task)[0].requires_grad_()
+    theirs = interp.load_snapshots(folder, fold=False, task=task)[0]
     stepper = OPTIMIZERS[optimizer](theirs.parameters())
     toks = task.training.every_input()
     counts = task.counts(toks)

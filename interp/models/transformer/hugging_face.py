@@ -7,9 +7,10 @@ a bias for the unembedding, and the parts of any matrix that it splits, such as 
 import copy
 import warnings
 from collections.abc import Collection
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
@@ -94,9 +95,12 @@ def _has_converted_buffers(bridge: Transformer) -> bool:
     return all(buffer.dtype == bridge.embed.W_E.dtype for buffer in buffers)
 
 
-def _weights_of(bridge: Transformer, own_names: Collection[str]) -> dict[str, nn.Parameter]:
+def _weights_of(bridge: Transformer, own_names: Collection[str]) -> Weights:
     """Each weight once. A bridge lists it under several names, and Hugging Face's is preferred."""
-    listed = bridge.original_model.named_parameters(remove_duplicate=False)
+    model = bridge.original_model
+    listed: list[tuple[str, Tensor]] = [*model.named_parameters(remove_duplicate=False)]
+    # TransformerLens 4 gives the unembedding its bias as a buffer, and 3 as a weight.
+    listed += [(name, x) for name, x in model.named_buffers() if x is bridge.unembed.b_U]
     by_any_name = {name.replace(WRAPPER, ""): weight for name, weight in listed}
     if missing := [name for name in own_names if name not in by_any_name]:
         raise CheckpointError(f"it lacks {missing[0]}, which its Hugging Face config calls for.")
@@ -141,6 +145,9 @@ def _random_model(config: PreTrainedConfig, dtype: torch.dtype, experts: str | N
 
 def _add_biases(model: nn.Module, names: Collection[str]) -> None:
     """Folding a norm or a value bias can give a bias to a layer that is built without one."""
+    unembedding = cast(Any, model).get_output_embeddings()  # The bridge gives that one itself.
     for name, layer in model.named_modules():
+        if layer is unembedding:
+            continue
         if isinstance(layer, nn.Linear) and layer.bias is None and f"{name}.bias" in names:
             layer.bias = nn.Parameter(layer.weight.new_zeros(layer.out_features))
