@@ -43,7 +43,7 @@ def key_frequencies(
         vectors: One for each token, in order.
         variation: If the vectors are means, the sum of squares that they had before averaging.
     """
-    transform = torch.fft.fft(vectors.double(), dim=0, norm="ortho")[1:]
+    transform = torch.fft.fft(_with_few_channels(vectors.double()), dim=0, norm="ortho")[1:]
     frequencies = frequency_of_each(len(vectors))[1:]
     power = frequencies.bincount(transform.abs().square().sum(1))
     least = LEAST_KEY_SHARE * (variation or float(power.sum()))
@@ -62,6 +62,14 @@ def key_frequencies(
         if not found:
             return keys
         keys += found
+
+
+def _with_few_channels(vectors: Float[Tensor, "token channel"]) -> Float[Tensor, "token _fewer"]:
+    """Vectors with the same dot products, and so the same power, in at most as many channels."""
+    if vectors.shape[1] <= len(vectors):
+        return vectors
+    squares, directions = torch.linalg.eigh(vectors @ vectors.T)
+    return directions * squares.clamp(min=0).sqrt()
 
 
 def _largest_share_in_noise(
