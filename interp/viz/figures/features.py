@@ -16,6 +16,8 @@ from interp.viz.figures.charts import PALETTE, Panel, error_bars, heatmaps, line
 from interp.viz.figures.registry import plot
 from interp.viz.figures.style import BLUE, GREY, ORANGE, colours, styled, text, ticks
 
+SCORE_RANGE = (None, 1.02)
+"""Up to a perfect score, so that one at chance looks small."""
 MOST_POINTS = 5000
 MOST_NAMED_POINTS = 150
 MOST_TOKENS = 128
@@ -32,7 +34,8 @@ def _probes(result: Probes) -> go.Figure:
         return heatmaps(result.title, panels, "layers", "position", across=1, unit=result.measure)
     if "layers" in result.axes:
         frame = result.to_frame().rename(columns={"value": result.measure})
-        return lines(Curves(result.title, frame, "layers", result.measure, "probe"))
+        figure = lines(Curves(result.title, frame, "layers", result.measure, "probe"))
+        return figure.update_yaxes(range=SCORE_RANGE)
     heads = ticks(result.axes["head"])
     figure = go.Figure(
         go.Bar(x=heads, y=result[CURVES[0]].tolist(), name=CURVES[0], marker_color=BLUE)
@@ -40,7 +43,8 @@ def _probes(result: Probes) -> go.Figure:
     for name, colour, dash in ((CURVES[1], GREY, "solid"), (CURVES[2], ORANGE, "dash")):
         line = {"color": colour, "dash": dash}
         figure.add_scatter(x=heads, y=result[name].tolist(), name=name, mode="lines", line=line)
-    figure.update_xaxes(title="head", type="category").update_yaxes(title=result.measure)
+    figure.update_xaxes(title="head", type="category")
+    figure.update_yaxes(title=result.measure, range=SCORE_RANGE)
     return styled(figure, result.title)
 
 

@@ -25,7 +25,10 @@ def _predictions(result: Predictions, batch: int = 0) -> go.Figure:
         shown = shown[(valid | (values >= LEAST_SHOWN)).any(0)]
     names = [result.axes["output"][output] for output in shown.tolist()]
     panel = Panel("", values[: len(words), shown].T, names, words)
-    figure = heatmaps(TITLE, [panel], "answer", "input")
+    title = TITLE
+    if len(shown) < values.shape[1]:
+        title += f" (leaving out wrong ones under {LEAST_SHOWN:.1%})"
+    figure = heatmaps(title, [panel], "answer", "input")
 
     heatmap = figure.data[0]
     positions, outputs = valid[:, shown].nonzero().T.tolist()
