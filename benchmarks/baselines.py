@@ -32,13 +32,20 @@ def textbook_attribution(model, toks):
     return torch.stack([x @ model.W_U for x in streams]) / cache["ln_final.hook_scale"]
 
 
-def full_decomposition(model, toks, target, versus, by_neuron):
-    """TransformerLens's route to heads and neurons, at the last position and with no logits."""
+def full_decomposition(model, toks, target, versus, by_neuron, tuned=True):
+    """TransformerLens's route to heads and neurons, at the last position and with no logits.
+
+    A plain call makes each one's output in d_model. A tuned one first cuts the cache to that
+    position, and passes the direction in.
+    """
     wanted = "embed", "hook_z", "hook_post" if by_neuron else "hook_mlp_out", "final.hook_scale"
-    stack = cached(model, toks, *wanted).get_full_resid_decomposition(
-        expand_neurons=by_neuron, apply_ln=True, pos_slice=-1
-    )
-    return stack @ (model.W_U[:, target] - model.W_U[:, versus])
+    cache = cached(model, toks, *wanted)
+    direction = model.W_U[:, target] - model.W_U[:, versus]
+    options = {"expand_neurons": by_neuron, "apply_ln": True, "pos_slice": -1}
+    if not tuned:
+        return cache.get_full_resid_decomposition(**options) @ direction
+    last = type(cache)({name: x[:, -1:] for name, x in cache.items()}, model)
+    return last.get_full_resid_decomposition(**options, project_output_onto=direction)
 
 
 def label_in_a_loop(toks, none):

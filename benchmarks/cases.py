@@ -141,8 +141,10 @@ def _splits(model, names):
         ours = do(interp.dla_by_component, model, toks, by=by, **asked)
         theirs = do(usual.full_decomposition, model, toks, *ids, by == "neuron")
         yield Case(f"dla_by_component, {by}", "16 prompts", ours, *floor)
-        yield Case(f"dla_by_component, {by}", "16 prompts", ours, DECOMPOSITION, theirs)
-        yield Case(f"{DECOMPOSITION}, {by}", "16 prompts", theirs)
+        for kind, rival in (("tuned", theirs), ("plain", do(theirs, tuned=False))):
+            name = f"{kind} {DECOMPOSITION}"
+            yield Case(f"dla_by_component, {by}", "16 prompts", ours, name, rival)
+            yield Case(f"{name}, {by}", "16 prompts", rival)
     yield Case("dla_by_token", "16 prompts", do(interp.dla_by_token, model, toks, **asked), *floor)
     yield Case("flow_graph", "25 edges", do(interp.flow_graph, model, IOI, **names))
 

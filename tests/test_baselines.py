@@ -57,9 +57,10 @@ def test_brute_force_on_a_part_of_the_additions():
 
 @torch.no_grad()
 @pytest.mark.parametrize("by", ["head", "neuron"])
-def test_full_decomposition(by):
+@pytest.mark.parametrize("tuned", [False, True])
+def test_full_decomposition(by, tuned):
     model, toks = configured({"normalization_type": "LNPre"}), random_toks()
-    theirs = baselines.full_decomposition(model, toks, 1, 2, by == "neuron")
+    theirs = baselines.full_decomposition(model, toks, 1, 2, by == "neuron", tuned)
     ours = interp.dla_by_component(model, toks, by=by, position=-1, **GAP)
     assert_close(theirs[7], ours["1.3"], 1e-4)
     assert_close(theirs[8], ours["mlp0.0" if by == "neuron" else "mlp0"], 1e-4)
