@@ -14,6 +14,7 @@ from interp.circuits.terms import (
     Attribution,
     Gathered,
     checked_runner,
+    checked_total,
     gather,
     labelled,
     require_room,
@@ -22,7 +23,6 @@ from interp.circuits.terms import (
 )
 from interp.errors import unknown
 from interp.limits import LOGIT_ELEMENTS
-from interp.models.exactness import require_sum
 from interp.models.family import Model, TaskChoice
 from interp.models.requests import Part, Positions, make_request
 from interp.models.transformer.family import TransformerFamily
@@ -153,7 +153,4 @@ def _split(run: Runner, writers: list[Writer], part: Part) -> Gathered:
     terms = torch.cat([*shares, from_biases.expand_as(shares[0])])
     terms /= read_final_scale(folded, activations, part.toks.shape)[:, positions]
     terms[-1] += final_bias
-    own = part.readout.narrow(logits)
-    total = part.readout.pick(own)
-    require_sum(run.family, WHAT, terms, total, also=own)
-    return part, terms, total
+    return part, terms, checked_total(run.family, WHAT, terms, logits, part.readout)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from interp.circuits.frozen import FrozenRun, Slopes, depth_of, through_every_mlp
-from interp.circuits.sources import caveat_on, checked_total, follow_backwards
-from interp.circuits.terms import checked_runner, name_of_logit
+from interp.circuits.sources import caveat_on, follow_backwards
+from interp.circuits.terms import checked_runner, checked_total, name_of_logit
 from interp.errors import InputError, TooLargeError, require_count
 from interp.models.family import Model, TaskChoice
 from interp.models.precision import flushing_denormals
@@ -161,7 +161,7 @@ def flow_graph(
         request = make_request(family, batch, target, versus, position)
         (part,) = request.parts()
         terms, slopes = follow_backwards(frozen, part.readout)
-        total = float(checked_total(frozen, part.readout, terms, WHAT))
+        total = float(checked_total(family, WHAT, terms, frozen.logits, part.readout))
         end = Place(Node(Kind.LOGITS), part.readout.positions.start)
         shares, kept = _grow(frozen, slopes, end, total, edges)
 

@@ -21,13 +21,13 @@ from interp.circuits.terms import (
     Attribution,
     Gathered,
     checked_runner,
+    checked_total,
     gather,
     labelled,
     require_room,
     unembedding_for,
 )
 from interp.limits import LOGIT_ELEMENTS
-from interp.models.exactness import require_sum
 from interp.models.family import Model, TaskChoice
 from interp.models.precision import flushing_denormals
 from interp.models.readout import Readout
@@ -102,17 +102,9 @@ def _split(run: Runner, part: Part, n_terms: int) -> Gathered:
         terms, _ = follow_backwards(frozen, readout)
     else:
         terms = _follow_forwards(frozen, readout)
-    total = checked_total(frozen, readout, terms, WHAT)
+    total = checked_total(run.family, WHAT, terms, frozen.logits, readout)
     past_the_end = terms.new_zeros(n_terms - len(terms), *terms.shape[1:])
     return part, torch.cat([terms[:-1], past_the_end, terms[-1:]]), total
-
-
-def checked_total(frozen: FrozenRun, readout: Readout, terms: Terms, what: str) -> Tensor:
-    """The model's own value for what the terms must add up to."""
-    own = readout.narrow(frozen.logits)
-    total = readout.pick(own)
-    require_sum(frozen.family, what, terms, total, also=own)
-    return total
 
 
 def follow_backwards(frozen: FrozenRun, readout: Readout) -> tuple[Terms, Slopes]:

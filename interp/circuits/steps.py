@@ -134,7 +134,7 @@ class Heads(Step):
         return before, einsum(at_v, self.b_in, "b key head d, head d -> b")
 
     def pull_back(self, node: Node, direction: Direction) -> Direction:
-        return self.layer.v.W[node.index] @ (self.layer.W_O[node.index] @ direction)
+        return self.layer.pull_back(node.index, direction)
 
     def carry(self, node: Node, values: Iterable[Tensor], direction: Direction) -> Terms:
         by_column = torch.stack([each.mT for each in values], dim=1)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interp.limits import require_memory
+from interp.models.exactness import require_sum
 from interp.models.readout import Readout
 from interp.models.requests import Averaged, Part, Request
 from interp.models.transformer.config_fields import Piece
@@ -138,7 +140,17 @@ def unembedding_for(folded: Folded, readout: Readout, shape: torch.Size) -> tupl
     # The target's column is picked from each row of weights, just as it would be from logits.
     with_bias = torch.cat([unembed.W, unembed.b[None]])
     picked = readout.pick(with_bias[:, None, None].expand(-1, shape[0], n_positions, -1))
-    return picked[:-1].movedim(0, -1), picked[-1]
+    return rearrange(picked[:-1], "m batch pos column -> batch pos column m"), picked[-1]
+
+
+def checked_total(
+    family: TransformerFamily, what: str, terms: Tensor, logits: Tensor, readout: Readout
+) -> Tensor:
+    """What was asked of the model's own logits, once the terms are seen to add up to it."""
+    own = readout.narrow(logits)
+    total = readout.pick(own)
+    require_sum(family, what, terms, total, also=own)
+    return total
 
 
 def gather(

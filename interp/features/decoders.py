@@ -86,5 +86,7 @@ def _shrinkage(states: States) -> Float[Tensor, " channel"]:
     """
     n_samples, n_channels = states.shape
     variances = states.square().mean(0)
-    least = LEAST_SHRINKAGE * float(variances.median()) or 1e-12 * float(variances.max()) or 1.0
+    least = LEAST_SHRINKAGE * float(variances.median())
+    if not least:  # Most channels are constant, or all are. The scatter still needs an inverse.
+        least = 1e-12 * float(variances.max()) or 1.0
     return variances.clamp(min=least) * max(LEAST_SHRINKAGE, (n_channels / n_samples) ** 2)

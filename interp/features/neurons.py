@@ -178,8 +178,7 @@ def _in_tokens(
     wanted = (layer.mlp.gate or layer.mlp.inner).W[:, node.index] / own_scale
     directions = {DIRECT: wanted}
     for head in folded.heads(below=node.layer if layer.parallel else node.layer + 1):
-        own = folded.layers[head.layer]
-        pulled = own.v.W[head.index] @ (own.W_O[head.index] @ wanted)
+        pulled = folded.layers[head.layer].pull_back(head.index, wanted)
         directions[str(head)] = pulled / scales[head.layer]
     reads = torch.stack([*directions.values()]) @ folded.W_E.T
     writes = layer.mlp.W_out[node.index] @ folded.unembed.W / scales[-1]

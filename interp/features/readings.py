@@ -1,6 +1,6 @@
 """Collecting activations, and the variables that they are to be compared with."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from interp.models.family import Family
 from interp.models.precision import widened
 from interp.models.requests import Averaged, Positions, make_request
 from interp.patching.cells import sites_named
+from interp.patching.replacements import SiteAxes
 from interp.sites import Site
 from interp.tasks.batch import Batch
 from interp.tasks.inputs import Inputs
@@ -20,7 +21,6 @@ from interp.tasks.variables import OF_ANY_INPUT, for_each_token
 
 VariableChoice = str | Callable[[Tensor], Any]
 """The name of one of the task's variables, or a function of token ids `[batch, pos]`."""
-SiteAxes = Mapping[Site, tuple[str, ...]]
 
 
 class Variable(NamedTuple):
@@ -46,13 +46,13 @@ def read_variable(family: Family, choice: VariableChoice, batch: Batch) -> Varia
         name = choice
         function = family.require_task().variables[choice]
 
-    by_chunk = [
-        (chunk, for_each_token(f"The function for {name}", function(toks), toks).detach().cpu())
-        for chunk in batch.chunks()
-        for toks in [chunk.toks.cpu()]
-    ]
-    values = by_chunk[0][1].new_zeros(batch.toks.shape)
-    for chunk, own in by_chunk:
+    def values_of(toks: Tensor) -> Tensor:
+        return for_each_token(f"The function for {name}", function(toks), toks).detach().cpu()
+
+    chunks = list(batch.chunks())
+    by_chunk = [values_of(chunk.toks.cpu()) for chunk in chunks]
+    values = by_chunk[0].new_zeros(batch.toks.shape)
+    for chunk, own in zip(chunks, by_chunk, strict=True):
         values[chunk.rows, : chunk.length] = own
     if not values.isfinite().all():
         raise InputError(f"The function for {name} gave NaN or infinity.")

@@ -266,6 +266,14 @@ def test_a_planted_neuron():
     assert idle.reads.values.abs().max() < 0.2
 
 
+def test_what_a_neuron_reads_and_writes_is_the_product_of_the_weights():
+    model = planted(noise=0.5)
+    view, block = interp.view_neuron(model, "mlp0.3", task=TASK, size=20), model.blocks[0]
+    through_a_head = model.embed.W_E @ block.attn.W_V[1] @ block.attn.W_O[1]
+    assert_close(view.reads["0.1"], through_a_head @ block.mlp.W_in[:, 3], 1e-5)
+    assert_close(view.writes.values, block.mlp.W_out[3] @ model.unembed.W_U, 1e-5)
+
+
 def test_a_neurons_view_against_the_cache():
     model, toks = random_model("mlp"), random_toks(batch=40)
     view = interp.view_neuron(model, "mlp1.3", "position", toks=toks)

@@ -61,3 +61,17 @@ def test_a_large_product_keeps_its_gradient():
     x, W = torch.ones(4000, 80, requires_grad=True), torch.ones(80, 130)
     affine.affine(x, W, None).sum().backward()
     assert (x.grad == 130).all()
+
+
+@pytest.mark.skipif(not affine.HAS_ONEDNN, reason="this PyTorch has no oneDNN")
+def test_products_and_gradients_through_onednn_on_any_processor(monkeypatch):
+    monkeypatch.setattr(affine, "USES_ONEDNN", True)
+    generator = torch.Generator().manual_seed(0)
+    shapes = (50, 80, 48), (48, 70), (70,)
+    given = x, weight, bias = [torch.randn(s, generator=generator).requires_grad_() for s in shapes]
+    ours, theirs = affine.affine(x, weight, bias), x @ weight + bias
+    assert "WithGradient" in ours.grad_fn.name()
+    assert_close(ours, theirs, 1e-5)
+    gradients = (torch.autograd.grad(y.square().sum(), given) for y in (ours, theirs))
+    for our_gradient, their_gradient in zip(*gradients, strict=True):
+        assert_close(our_gradient, their_gradient, 1e-4)

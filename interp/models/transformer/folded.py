@@ -199,6 +199,10 @@ class Layer:
         positions = self.late_positions[: streams.shape[-2]]
         return made + positions @ reader.raw_weight[heads, None]
 
+    def pull_back(self, head: int, direction: Float[Tensor, "d_model ..."]) -> Tensor:
+        """What to read from the normalised stream, to know a head's output along a direction."""
+        return self.v.W[head] @ (self.W_O[head] @ direction)
+
     def rotate(self, x: Tensor, start: int = 0) -> Tensor:
         """Queries or keys [..., pos, head, d_head], turned if the model has rotary positions."""
         return x if self.rotary is None else self.rotary.turn(x, start)
